@@ -1,0 +1,243 @@
+"""The compiled engine: token ids in, token ids out.
+
+Failures raise the classes of `citric_rs.errors`. Every call that waits releases the GIL and
+answers Ctrl-C. All objects may be shared between threads. An engine that is closed, or that
+was inherited through `fork`, raises `CitricError` at once.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict, final, type_check_only
+
+import numpy as np
+from numpy.typing import NDArray
+
+__version__: str
+
+@type_check_only
+class Config(TypedDict):
+    architecture: str
+    vocab_size: int
+    context: int
+    bos_token: int | None
+    stop_tokens: list[int]
+
+@type_check_only
+class Cpu(TypedDict):
+    isa: str  # the one in use: CITRIC_ISA, or the best
+    available: list[str]
+    threads: int  # the default number of workers
+    available_memory: int | None  # bytes
+
+@type_check_only
+class KernelCheck(TypedDict):
+    isa: str
+    kernel: str
+    error: float
+    tolerance: float
+
+@type_check_only
+class Info(TypedDict):
+    architecture: str
+    vocab_size: int
+    context: int
+    isa: str
+    threads: int
+    head: Literal["sketch", "exact"]
+    head_reason: str
+    kv: str
+    kv_budget: int
+    bits_per_weight: float
+    bytes_per_token: int
+    weight_bytes: int
+    parameters: int
+
+@type_check_only
+class Stats(TypedDict):
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, found in the prefix cache
+    generated_tokens: int  # without the stop token
+    steps: int  # passes of the model that yielded tokens, the prompt's last among them
+    drafted_tokens: int
+    accepted_tokens: int
+    prefill_seconds: float  # from leaving the queue to the first token
+    decode_seconds: float  # from the first token to the last
+
+@type_check_only
+class Usage(TypedDict):
+    running: int
+    waiting: int
+    kv_bytes: int  # held by running requests and by the prefix cache
+    kv_cached_bytes: int  # the part that only the prefix cache holds
+    kv_peak_bytes: int
+    steps: int
+    preemptions: int
+
+@type_check_only
+class HeadComparison(TypedDict):
+    positions: int
+    greedy_misses: int  # positions where the two heads pick different tokens
+    sampled_misses: int  # the same at temperature 0.7 and top_k 40
+
+def cpu() -> Cpu:
+    """Describes this machine."""
+
+def check_kernels() -> list[KernelCheck]:
+    """Compares each kernel that this CPU can run with the plain reference."""
+
+@final
+class Checkpoint:
+    """A model folder or file. Opening it reads headers only."""
+
+    def __new__(cls, path: str | PathLike[str]) -> Checkpoint: ...
+    def config(self) -> Config: ...
+    def summary(self, weights: str = "auto") -> dict[str, Any]:
+        """Parameters, stored types, file size and the memory that loading would take."""
+
+    def metadata(self) -> dict[str, Any] | None:
+        """The keys and values of a GGUF file; None for other formats."""
+
+@final
+class Engine:
+    """A loaded model and the threads that run it."""
+
+    def __new__(
+        cls,
+        checkpoint: Checkpoint,
+        *,
+        cache_dir: str | PathLike[str],
+        weights: str = "auto",
+        head: str = "auto",
+        kv: str = "auto",
+        kv_budget: int | None = None,
+        prefix_cache: bool = True,
+        threads: int | None = None,
+        context: int | None = None,
+        step_tokens: int | None = None,
+        sketch_candidates: int | None = None,
+        seed_prompts: Sequence[Sequence[int]] | None = None,
+        progress: Callable[[str, int, int], object] | None = None,
+    ) -> Engine:
+        """Loads the model.
+
+        `step_tokens` is the most rows in one step, and so the size of a prompt's chunks.
+        `seed_prompts` start the text that calibration samples. `progress(stage, done, total)`
+        is called on the calling thread; an exception from it stops the load. No environment
+        variable is read but CITRIC_ISA.
+        """
+
+    def info(self) -> Info: ...
+    def usage(self) -> Usage:
+        """The queues and the KV cache, as of the latest step."""
+
+    def submit(
+        self,
+        prompt: Sequence[int],
+        *,
+        max_tokens: int = 128,
+        temperature: float = 0.7,
+        top_k: int = 40,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        repetition_window: int | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        seed: int | None = None,
+        stop_tokens: Sequence[int] | None = None,
+        logprobs: int | None = None,
+        first_logits: int = 0,
+        speculate: int | None = None,
+        prefix_cache: bool = True,
+    ) -> Request:
+        """Checks a request, queues it and returns at once.
+
+        Only `stop_tokens` end a reply early: the model's own are not added. `seed` is below
+        2**64, or None for a fresh one. `speculate` is a draft length of at most 31, or None
+        to choose one at each step. `prefix_cache=False` neither reads nor feeds the cache.
+
+        The repetition penalty applies once to each distinct token of prompt and output. With
+        `repetition_window`, it applies once per occurrence in that many latest tokens, which
+        is Citric's rule. `first_logits` asks for `Update.first_logits`.
+        """
+
+    def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """The exact head's logits after each token, `[n, vocab]`."""
+
+    def score(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """Each token's log-probability given those before it, `[n - 1]`."""
+
+    def compare_heads(self, token_ids: Sequence[int]) -> HeadComparison:
+        """Picks a token after each position with both heads. Needs `head="sketch"`."""
+
+    def set_profiling(self, enabled: bool) -> None: ...
+    def take_profile(self) -> list[tuple[str, float]]:
+        """Seconds by phase since profiling began or the last call."""
+
+    def clear_cache(self) -> None:
+        """Forgets the cached prefixes that no running request uses."""
+
+    def close(self) -> None:
+        """Fails the unfinished requests, then frees the model and its threads. Idempotent."""
+
+@final
+class Request:
+    """A reply in progress. Dropping it cancels it. An unread reply holds up nothing."""
+
+    def wait(self, timeout: float | None = None) -> Update | None:
+        """Everything that is new since the last call; None if nothing comes in time.
+
+        `timeout=0` polls. If the request failed, its tokens come first, then the error. After
+        the end, each call gives an empty update with the same finish reason.
+        """
+
+    def result(self) -> Update:
+        """Waits for the end without waking for each token, and gives all that is unread."""
+
+    def stats(self) -> Stats:
+        """The figures so far; final once an update has had a finish reason."""
+
+    def cancel(self) -> None:
+        """Ends the request at once; its work stops within a step. Harmless after the end."""
+
+    def notify(self, doorbell: Doorbell, key: int) -> None:
+        """Rings `doorbell` with `key` whenever `wait` has news, including news already there."""
+
+@final
+class Update:
+    @property
+    def token_ids(self) -> list[int]:
+        """New tokens, never the stop token."""
+
+    @property
+    def logprobs(self) -> list[tuple[float, list[tuple[int, float]]]] | None:
+        """For each new token, its log-probability and the best `(id, log-probability)` pairs.
+
+        They are the model's own, before penalties, biases and temperature.
+        """
+
+    @property
+    def first_logits(self) -> list[tuple[int, float]]:
+        """In the first update, the best `(id, logit)` pairs after the prompt."""
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length", "cancelled"] | None: ...
+    @property
+    def stop_token(self) -> int | None:
+        """The token that ended the reply, when the reason is "stop"."""
+
+@final
+class Doorbell:
+    """Tells one thread or event loop which of many requests have news.
+
+    The engine rings it without taking the GIL. For asyncio, pass `fileno()` to
+    `loop.add_reader` and call `wait(0)` in the callback.
+    """
+
+    def __new__(cls) -> Doorbell: ...
+    def fileno(self) -> int:
+        """A descriptor that is readable while keys are pending."""
+
+    def wait(self, timeout: float | None = None) -> list[int]:
+        """Takes the pending keys, each once; empty if none comes in time."""
