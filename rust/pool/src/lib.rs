@@ -1,0 +1,89 @@
+//! The threads and the memory that a model runs on.
+//!
+//! [`Pool::run`] wakes the pinned workers with one rayon broadcast. The first of them runs ordinary
+//! sequential code, and hands each parallel phase to the whole [`Team`].
+
+mod barrier;
+mod memory;
+mod platform;
+mod split;
+mod team;
+
+use std::sync::Mutex;
+
+pub use memory::HugeBuffer;
+pub use platform::{available_memory, default_threads};
+pub use split::{PerWorker, Tile};
+pub use team::Team;
+
+use team::Board;
+
+/// More threads than this is a typing mistake, not a machine.
+const MAX_THREADS: usize = 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PoolError {
+    #[error("threads must be between 1 and {MAX_THREADS}, not {0}")]
+    ThreadCount(usize),
+    #[error("cannot start the worker threads ({0}); ask for fewer threads")]
+    Spawn(#[from] rayon::ThreadPoolBuildError),
+}
+
+/// Worker threads, each pinned to a core of its own where there are enough.
+pub struct Pool {
+    workers: rayon::ThreadPool,
+    /// Two broadcasts at once could each hold some workers and wait for the rest.
+    turn: Mutex<()>,
+}
+
+impl Pool {
+    /// Starts `threads` workers, or [`default_threads`] of them.
+    pub fn new(threads: Option<usize>) -> Result<Self, PoolError> {
+        let threads = threads.unwrap_or_else(default_threads);
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(PoolError::ThreadCount(threads));
+        }
+        let cpus = platform::cpus_by_preference();
+        let workers = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .thread_name(|worker| format!("citric-{worker}"))
+            .start_handler(move |worker| {
+                // With more workers than CPUs the system's scheduler balances better than we can.
+                if threads <= cpus.len() {
+                    core_affinity::set_for_current(core_affinity::CoreId { id: cpus[worker] });
+                }
+            })
+            .build()?;
+        Ok(Self {
+            workers,
+            turn: Mutex::new(()),
+        })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.current_num_threads()
+    }
+
+    /// Runs `lead` on the first worker while the others stand by for its phases.
+    ///
+    /// A panic on any worker releases the rest and continues on the calling thread.
+    pub fn run<R: Send>(&self, lead: impl FnOnce(&Team) -> R + Send) -> R {
+        let _turn = self
+            .turn
+            .lock()
+            .unwrap_or_else(|poisoned| poisoned.into_inner());
+        let board = Board::new(self.threads());
+        let lead = Mutex::new(Some(lead));
+        let mut results = self.workers.broadcast(|context| match context.index() {
+            0 => {
+                let lead = lead.lock().ok()?.take()?;
+                Some(lead(&Team::new(&board)))
+            }
+            worker => {
+                board.follow(worker);
+                None
+            }
+        });
+        results.swap_remove(0).expect("the first worker leads")
+    }
+}

@@ -1,0 +1,179 @@
+//! Parallel phases: the leader posts one, and every worker takes items until none is left.
+//!
+//! Each worker starts on a contiguous share, so that it reads memory as one stream, and then takes
+//! items from the far end of the others' shares. A phase ends when its items are done, not when
+//! every worker has shown up, so a slow or descheduled core holds up one item at most.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
+use std::time::{Duration, Instant};
+
+use crate::barrier::{Barrier, Padded};
+
+type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// The items of a worker's share that nobody has claimed: `end << 32 | start`.
+#[derive(Default)]
+struct Share(AtomicU64);
+
+impl Share {
+    fn assign(&self, start: usize, end: usize) {
+        self.0.store((end as u64) << 32 | start as u64, Release);
+    }
+
+    fn claim(&self, from_front: bool) -> Option<usize> {
+        let step = |range: u64| {
+            if from_front {
+                range + 1
+            } else {
+                range - (1 << 32)
+            }
+        };
+        let shrink = |range: u64| (u64::from(range as u32) < range >> 32).then(|| step(range));
+        let range = self.0.fetch_update(Acquire, Relaxed, shrink).ok()?;
+        Some(if from_front {
+            range as u32 as usize
+        } else {
+            (range >> 32) as usize - 1
+        })
+    }
+}
+
+/// What the leader and its followers share.
+pub struct Board {
+    /// Points to the current phase's [`Job`], on the leader's stack.
+    job: Padded<AtomicPtr<()>>,
+    shares: Vec<Padded<Share>>,
+    phases_posted: Barrier,
+    items_done: Barrier,
+    dismissed: AtomicBool,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Board {
+    pub fn new(threads: usize) -> Self {
+        Self {
+            job: Padded::default(),
+            shares: (0..threads).map(|_| Padded::default()).collect(),
+            phases_posted: Barrier::default(),
+            items_done: Barrier::default(),
+            dismissed: AtomicBool::new(false),
+            panic: Mutex::new(None),
+        }
+    }
+
+    /// Works on each phase until the leader is finished.
+    pub fn follow(&self, worker: usize) {
+        let mut seen = 0;
+        loop {
+            seen = self.phases_posted.wait(seen + 1);
+            if self.dismissed.load(Acquire) {
+                return;
+            }
+            self.work(worker);
+        }
+    }
+
+    fn work(&self, worker: usize) {
+        let mut done = 0;
+        for owner in (worker..self.shares.len()).chain(0..worker) {
+            while let Some(item) = self.shares[owner].0.claim(owner == worker) {
+                // SAFETY: the job is posted before its shares are assigned, and the leader keeps it
+                // alive until every claimed item is reported below. Reading it only after a claim
+                // means that a worker that is late for one phase gets the right job for the next.
+                let job = unsafe { *self.job.0.load(Relaxed).cast::<Job>() };
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(item, worker))) {
+                    self.panic
+                        .lock()
+                        .expect("nothing panics under this lock")
+                        .replace(panic);
+                }
+                done += 1;
+            }
+        }
+        if done > 0 {
+            self.items_done.arrive(done);
+        }
+    }
+}
+
+/// The leader's handle on all the workers, itself included.
+///
+/// It is not `Sync`, so a phase cannot start another.
+pub struct Team<'a> {
+    board: &'a Board,
+    items_posted: Cell<usize>,
+    /// `Some` while the waits are being timed.
+    waited: Cell<Option<Duration>>,
+}
+
+impl<'a> Team<'a> {
+    pub(crate) fn new(board: &'a Board) -> Self {
+        Self {
+            board,
+            items_posted: Cell::new(0),
+            waited: Cell::new(None),
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.board.shares.len()
+    }
+
+    /// Calls `job(item, worker)` once for each item below `items`, and waits for all of them.
+    pub fn for_each(&self, items: usize, job: impl Fn(usize, usize) + Sync) {
+        if items <= 1 || self.threads() == 1 {
+            (0..items).for_each(|item| job(item, 0));
+        } else {
+            self.post(items, &job);
+        }
+    }
+
+    fn post(&self, items: usize, job: Job) {
+        assert!(u32::try_from(items).is_ok(), "a phase has too many items");
+        let (board, threads) = (self.board, self.threads());
+        board
+            .job
+            .0
+            .store((&raw const job).cast_mut().cast(), Relaxed);
+        let edge = |worker: usize| (items * worker).div_ceil(threads);
+        for (worker, share) in board.shares.iter().enumerate() {
+            share.0.assign(edge(worker), edge(worker + 1));
+        }
+        board.phases_posted.arrive(1);
+        board.work(0);
+
+        self.items_posted.set(self.items_posted.get() + items);
+        let timing = self.waited.get().map(|waited| (waited, Instant::now()));
+        board.items_done.wait(self.items_posted.get());
+        self.waited
+            .set(timing.map(|(waited, start)| waited + start.elapsed()));
+
+        let panic = board
+            .panic
+            .lock()
+            .expect("nothing panics under this lock")
+            .take();
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
+    }
+
+    /// How long the leader has waited at barriers since the last call. The first call starts the
+    /// timing.
+    pub fn take_wait_time(&self) -> Duration {
+        self.waited
+            .replace(Some(Duration::ZERO))
+            .unwrap_or_default()
+    }
+}
+
+impl Drop for Team<'_> {
+    fn drop(&mut self) {
+        self.board.dismissed.store(true, Release);
+        self.board.phases_posted.arrive(1);
+    }
+}
