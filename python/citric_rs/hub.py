@@ -1,0 +1,203 @@
+"""From a model's name to its files on this disk."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from citric_rs import environment
+from citric_rs.errors import ModelError
+
+logger = logging.getLogger(__name__)
+
+# Citric's names: the hub repository, and the folder under ./models where Citric keeps it.
+ALIASES = {
+    "gemma3t": ("kunalsin9h/gemma-3-1b-it-ternary", "gemma-3-1b-it-ternary"),
+    "gemma": ("google/gemma-3-1b-it", "gemma-3-1b-it"),
+    "gemma4": ("google/gemma-4-E4B-it", "gemma-4-E4B-it"),
+    "bitnet": ("1bitLLM/bitnet_b1_58-large", "bitnet-large"),
+}
+
+_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<file>.+))?", re.ASCII)
+_GGUF_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_INDEX = "model.safetensors.index.json"
+_WEIGHTS = ("model-trit5.safetensors", "model-ternary.safetensors", "model.safetensors", _INDEX)
+_SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_LISTING_TIMEOUT_SECONDS = 30
+
+
+def resolve(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """The folder or file of a model, downloaded if need be. An existing path wins over a name."""
+    if not isinstance(model, str | os.PathLike) or model == "":
+        raise ModelError(f"the model must be a hub name or a path, not {model!r}")
+    name = os.fspath(model)
+    # Unlike their pathlib twins, these two accept any string.
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        if revision is not None:
+            raise ModelError(f"revision={revision!r} needs a hub name, but {path} is a local path")
+        return path
+
+    if name in ALIASES:
+        name, folder = ALIASES[name]
+        if revision is None and Path("models", folder).is_dir():
+            return Path("models", folder)
+    match = _NAME.fullmatch(name) if isinstance(model, str) else None
+    if match is None or match["repo"].endswith((".gguf", ".safetensors")):
+        raise ModelError(
+            f"there is no file or folder {name!r}. A model is a path, a hub name (owner/repo or "
+            f"owner/repo:file.gguf) or one of {', '.join(ALIASES)}"
+        )
+    remote = _Remote(match["repo"], match["file"], revision)
+    return remote.recall() or remote.download()
+
+
+@dataclass(frozen=True)
+class _Remote:
+    """A model on the hub. Its files live in the hub client's own cache."""
+
+    repo: str
+    file: str | None
+    revision: str | None
+
+    def recall(self) -> Path | None:
+        """The result of an earlier download, found without the network or the hub client.
+
+        Only a receipt shows that a cached folder is whole: other programs fetch other files.
+        """
+        if self.revision is not None and not _COMMIT.fullmatch(self.revision):
+            return None
+        try:
+            files = [Path(file) for file in json.loads(self._receipt().read_bytes())]
+            return self._entry(files) if all(file.is_file() for file in files) else None
+        except (OSError, ValueError, TypeError, IndexError):
+            return None
+
+    def download(self) -> Path:
+        from huggingface_hub import HfApi, errors, hf_hub_download
+
+        def fetch(name: str) -> Path:
+            return Path(hf_hub_download(self.repo, name, revision=self.revision))
+
+        try:
+            info = HfApi().model_info(
+                self.repo, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS
+            )
+            files = self._gather({file.rfilename for file in info.siblings or ()}, fetch)
+        except ModelError:
+            raise
+        except errors.RevisionNotFoundError as error:
+            raise ModelError(f"{self.repo} has no revision {self.revision!r}") from error
+        except Exception as error:  # The client's transport errors share no narrower base.
+            if (cached := self._cached()) is None:
+                raise ModelError(self._explain(error)) from error
+            logger.info("using the cached copy of %s: %s", self.repo, error)
+            return cached
+
+        with suppress(OSError):  # Without a receipt, the next start merely asks the hub again.
+            self._receipt().parent.mkdir(parents=True, exist_ok=True)
+            self._receipt().write_text(json.dumps([str(file.absolute()) for file in files]))
+        return self._entry(files)
+
+    def _cached(self) -> Path | None:
+        """Whatever copy the hub client's cache holds, if its weights are all there."""
+        from huggingface_hub import constants
+
+        root = Path(constants.HF_HUB_CACHE, "models--" + self.repo.replace("/", "--"))
+        revision = self.revision or "main"
+        with suppress(OSError):
+            revision = (root / "refs" / revision).read_text().strip()
+        snapshot = root / "snapshots" / revision
+        names = {str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file()}
+        try:
+            return self._entry(self._gather(names, snapshot.joinpath))
+        except ModelError:
+            return None
+
+    def _gather(self, names: Collection[str], fetch: Callable[[str], Path]) -> list[Path]:
+        """Fetches those of a repository's files that the model needs, the weights last."""
+        if self.file is not None:
+            wanted = self._gguf_parts(self.file)
+        elif weights := next((name for name in _WEIGHTS if name in names), None):
+            wanted = [*(name for name in _SIDE_FILES if name in names), weights]
+            if weights == _INDEX:
+                wanted += _shards(fetch(_INDEX))
+        else:
+            raise ModelError(f"{self.repo} has no model.safetensors{self._offer_ggufs(names)}")
+        for name in wanted:
+            if name not in names:
+                raise ModelError(f"{self.repo} has no file {name}{self._offer_ggufs(names)}")
+        return [fetch(name) for name in wanted]
+
+    def _entry(self, files: list[Path]) -> Path:
+        return files[0] if self.file else files[0].parent
+
+    def _gguf_parts(self, file: str) -> list[str]:
+        if not file.endswith(".gguf"):
+            raise ModelError(f"only a .gguf file can follow the colon in {self.repo}:{file}")
+        if not (part := _GGUF_PART.fullmatch(file)):
+            return [file]
+        stem, count = part["stem"], max(int(part["count"]), 1)
+        return [f"{stem}-{index:05}-of-{count:05}.gguf" for index in range(1, count + 1)]
+
+    def _offer_ggufs(self, names: Collection[str]) -> str:
+        ggufs = sorted(name for name in names if name.endswith(".gguf"))
+        return f". Name one of these as {self.repo}:FILE: {', '.join(ggufs)}" if ggufs else ""
+
+    def _receipt(self) -> Path:
+        places = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")
+        revision = self.revision or "main"
+        key = repr((self.repo, self.file, revision, [os.environ.get(name) for name in places]))
+        return environment.cache_dir() / "downloads" / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+    def _explain(self, error: Exception) -> str:
+        from huggingface_hub import constants, errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                f"{self.repo} is gated: accept its terms at {constants.ENDPOINT}/{self.repo}, "
+                "then set HF_TOKEN or run `hf auth login`"
+            )
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return (
+                f"{self.repo} was not found on the hub, nor as a local path. Check the name; "
+                "if the repository is private, set HF_TOKEN"
+            )
+        if constants.HF_HUB_OFFLINE:
+            return (
+                f"{self.repo} is not in the cache, and offline mode forbids a download. "
+                "Unset HF_HUB_OFFLINE, or give a local path"
+            )
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        if isinstance(error, errors.HfHubHTTPError):
+            return (
+                f"the hub answered HTTP {error.response.status_code} for {self.repo}. "
+                "Check the name and HF_TOKEN, or try again later"
+            )
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            return f"cannot store {self.repo} in {constants.HF_HUB_CACHE}: {reason}. Set HF_HOME"
+        return (
+            f"{self.repo} is not in the cache, and the download from {constants.ENDPOINT} failed "
+            f"({reason}). Check the network connection, or give a local path"
+        )
+
+
+def _shards(index: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ModelError(f"{index} has no valid weight_map") from error

@@ -1,0 +1,175 @@
+"""A loaded model."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from citric_rs import _core
+from citric_rs.detokenizer import Detokenizer
+from citric_rs.errors import RequestError
+from citric_rs.outputs import Chunk, Completion, Info
+from citric_rs.params import Params, integer
+from citric_rs.reply import Reply
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from citric_rs.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+"""Text to continue, token ids to continue with nothing added, or chat messages to answer."""
+
+
+class LLM:
+    """A model, as `citric_rs.load` returns it.
+
+    Threads and asyncio tasks may share it: their requests run together, step by step, and each
+    gets the tokens that it would get alone. `params` are the fields of `citric_rs.params.Params`.
+    """
+
+    def __init__(
+        self,
+        engine: _core.Engine,
+        tokenizer: Tokenizer | None,
+        chat_template: str | None,
+        stop_tokens: Sequence[int],
+    ) -> None:
+        self.engine = engine
+        self.info = Info(**engine.info())
+        self.chat_template = chat_template
+        self.stop_tokens = tuple(stop_tokens)
+        self._tokenizer = tokenizer
+
+    def generate(self, prompt: Prompt, **params: Any) -> Completion:
+        """The whole reply to one prompt."""
+        return self.batch([prompt], **params)[0]
+
+    def stream(self, prompt: Prompt, **params: Any) -> Generator[Chunk, None, None]:
+        """The reply as it is made. Closing or dropping the iterator cancels the request."""
+        return self._submit(prompt, Params.parse(params)).stream()
+
+    def astream(self, prompt: Prompt, **params: Any) -> AsyncGenerator[Chunk, None]:
+        """As `stream`, for `async for`."""
+        return self._submit(prompt, Params.parse(params)).astream()
+
+    def batch(self, prompts: Iterable[Prompt], **params: Any) -> list[Completion]:
+        """The replies to several prompts, made together and returned in order."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise RequestError("batch takes a list of prompts; for one prompt, call generate")
+        parsed = Params.parse(params)
+        replies: list[Reply] = []
+        try:
+            for prompt in prompts:
+                replies.append(self._submit(prompt, parsed))
+            return Reply.complete(replies)
+        finally:
+            for reply in replies:
+                reply.cancel()
+
+    def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """The exact head's logits after each token, `[n, vocab]`."""
+        return self.engine.logits(self.prompt_ids(token_ids))
+
+    def score(self, prompt: Prompt) -> NDArray[np.float32]:
+        """Each token's log-probability given those before it, `[n - 1]`."""
+        return self.engine.score(self.prompt_ids(prompt))
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`, after the model's BOS unless `add_special_tokens` is false."""
+        return self._need_tokenizer("text").encode(text, add_special_tokens)
+
+    def detokenize(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The text of `ids`."""
+        decoder = Detokenizer(self._need_tokenizer("text"), skip_control=skip_special_tokens)
+        return "".join(map(decoder.push, self._checked_ids(ids))) + decoder.finish()
+
+    def prompt_ids(
+        self, prompt: Prompt, template_args: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The very ids that the model reads for `prompt`."""
+        if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
+            raise RequestError(
+                "a prompt is a str, a list of token ids or a list of chat messages, "
+                f"not {type(prompt).__name__}"
+            )
+        if len(prompt) == 0:
+            raise RequestError("the prompt is empty; give some text, token ids or messages")
+        if _is_chat(prompt):
+            return self._chat_ids(prompt, template_args)
+        if template_args:
+            raise RequestError("template_args needs chat messages as the prompt")
+        if isinstance(prompt, str):
+            return self._need_tokenizer("a text prompt").encode_prompt(prompt)
+        return self._checked_ids(prompt)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Without one, a model works on token ids alone and its replies have no text."""
+        return self._tokenizer is not None
+
+    def close(self) -> None:
+        """Fails the unfinished requests, then frees the model and its threads."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _submit(self, prompt: Prompt, params: Params) -> Reply:
+        ids = self.prompt_ids(prompt, params.template_args)
+        tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
+        request = self.engine.submit(
+            ids,
+            max_tokens=params.max_tokens,
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=params.logit_bias,
+            seed=params.seed,
+            stop_tokens=() if params.ignore_eos else self.stop_tokens,
+            logprobs=params.logprobs,
+            speculate=None if params.speculate == "auto" else params.speculate,
+        )
+        # An answer is a text of its own; a continuation keeps the space that joins it on.
+        after = () if _is_chat(prompt) else ids
+        detokenizer = None if tokenizer is None else Detokenizer(tokenizer, after=after)
+        return Reply(self.engine, request, detokenizer, params)
+
+    def _chat_ids(self, messages: Any, template_args: Mapping[str, Any] | None) -> list[int]:
+        tokenizer = self._need_tokenizer("chat")
+        if self.chat_template is None:
+            raise RequestError(
+                "this model has no chat template; give the prompt as a string, "
+                "or load the model with a chat_template"
+            )
+        from citric_rs import chat
+
+        return chat.encode(self.chat_template, tokenizer, messages, template_args)
+
+    def _checked_ids(self, ids: Iterable[Any]) -> list[int]:
+        checked = [id_ if type(id_) is int else integer("a token id", id_) for id_ in ids]
+        size = self.info.vocab_size
+        for id_ in checked:
+            if not 0 <= id_ < size:
+                raise RequestError(f"token id {id_} is out of range: the vocabulary has {size} ids")
+        return checked
+
+    def _need_tokenizer(self, feature: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(
+                f"{feature} needs a tokenizer, and this model has none; "
+                "work with token ids, or put a tokenizer.json beside the weights"
+            )
+        return self._tokenizer
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    return isinstance(next(iter(prompt)), Mapping)

@@ -1,0 +1,91 @@
+"""What the calls of `LLM` return."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+class _Record(Mapping[str, Any]):
+    """Fields that also read as a mapping, so that `dict(record)` is ready for JSON."""
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+@dataclass(frozen=True)
+class Info(_Record):
+    """A loaded model, and how it runs."""
+
+    architecture: str
+    vocab_size: int
+    context: int
+    isa: str
+    threads: int
+    head: Literal["sketch", "exact"]
+    head_reason: str
+    kv: str
+    kv_budget: int
+    bits_per_weight: float
+    """Of the decoder's matrices as a file stores them, scales included."""
+    bytes_per_token: int
+    """Of weights and head, read by one decode step."""
+    weight_bytes: int
+    parameters: int
+
+
+@dataclass(frozen=True)
+class Stats(_Record):
+    """The work done for one request."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    """The prompt's tokens that were found in the prefix cache."""
+    generated_tokens: int
+    steps: int
+    """Passes of the model that yielded tokens."""
+    drafted_tokens: int
+    accepted_tokens: int
+    prefill_seconds: float
+    """From leaving the queue to the first token."""
+    decode_seconds: float
+    """From the first token to the last."""
+
+
+@dataclass(slots=True)
+class Logprob:
+    """The model's own log-probability of a token, before penalties, biases and temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest `(token_id, logprob)` pairs at this position, best first."""
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A piece of a reply. Only the last has a finish reason and statistics."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None
+    stats: Stats | None = None
+
+
+@dataclass(slots=True)
+class Completion:
+    """A whole reply, without its end token."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[Logprob] | None
+    stats: Stats
