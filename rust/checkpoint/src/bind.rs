@@ -1,0 +1,356 @@
+//! Gives each of a file's tensors its place in the transformer, and checks its shape.
+
+use crate::encoding::Encoding;
+use crate::layout::{Layout, Projections};
+use crate::source::{Entries, Entry};
+use crate::tensor::interleave;
+use crate::{
+    Config, Error, Layer, LayerConfig, Linear, Norm, PerLayerGate, PerLayerInputs, Result, Tensor,
+    Weights,
+};
+
+/// The weights, and how many numbers they hold. A tied head counts once.
+pub fn bind(
+    entries: Entries,
+    config: &Config,
+    layout: &Layout,
+) -> Result<(Weights<Tensor>, usize)> {
+    let mut binder = Binder {
+        entries,
+        config,
+        layout,
+        parameters: 0,
+    };
+    let weights = binder.weights()?;
+    match binder.entries.into_keys().next() {
+        Some(name) => Err(Error::UnknownTensor {
+            name,
+            architecture: config.architecture.clone(),
+        }),
+        None => Ok((weights, binder.parameters)),
+    }
+}
+
+/// Takes the tensors out of `entries` one by one, so that any left over are unknown.
+struct Binder<'a> {
+    entries: Entries,
+    config: &'a Config,
+    layout: &'a Layout,
+    parameters: usize,
+}
+
+impl Binder<'_> {
+    fn weights(&mut self) -> Result<Weights<Tensor>> {
+        let (
+            config,
+            Layout {
+                names,
+                prefix,
+                tied,
+                ..
+            },
+        ) = (self.config, self.layout);
+        let (vocab, hidden) = (config.vocab_size, config.hidden_size);
+        let name = |name: &str| format!("{prefix}{name}");
+
+        let embedding = self.matrix(&name(names.embedding), vocab, hidden)?;
+        let has_head = self.entries.contains_key(&format!("{}.weight", names.head));
+        let head = if *tied && !has_head {
+            embedding.clone()
+        } else {
+            self.matrix(names.head, vocab, hidden)?
+        };
+        if *tied && has_head {
+            self.parameters -= head.len();
+        }
+        let per_layer = config.per_layer_input_size.map(|size| -> Result<_> {
+            let width = config.layers.len() * size;
+            Ok(PerLayerInputs {
+                table: self.matrix(&name(names.per_layer_table), vocab, width)?,
+                projection: self.matrix(&name(names.per_layer_input_projection), width, hidden)?,
+                norm: self.norm(&name(names.per_layer_input_norm), size)?,
+            })
+        });
+        let per_layer = per_layer.transpose()?;
+        let final_norm = self.norm(&name(names.final_norm), hidden)?;
+        let layers =
+            config.layers.iter().enumerate().map(|(index, layer)| {
+                self.layer(&format!("{prefix}{}.{index}.", names.layers), layer)
+            });
+        Ok(Weights {
+            embedding,
+            head,
+            final_norm,
+            per_layer,
+            layers: layers.collect::<Result<_>>()?,
+        })
+    }
+
+    fn layer(&mut self, prefix: &str, layer: &LayerConfig) -> Result<Layer<Tensor>> {
+        let Layout {
+            names,
+            parts,
+            interleaved,
+            ..
+        } = self.layout;
+        let LayerConfig {
+            head_dim,
+            mlp_size: mlp,
+            ..
+        } = *layer;
+        let (hidden, queries, keys) = (
+            self.config.hidden_size,
+            layer.heads * head_dim,
+            layer.kv_heads * head_dim,
+        );
+        let name = |name: &str| format!("{prefix}{name}");
+        let rotary = interleaved.then_some(head_dim);
+
+        let owns_cache = layer.kv_source.is_none();
+        let (mut key, mut value) = (None, None);
+        if owns_cache {
+            key = Some(self.linear(&name(names.key), [keys, hidden], parts.qkv_bias, rotary)?);
+            value = Some(self.linear(&name(names.value), [keys, hidden], parts.qkv_bias, None)?);
+        } else {
+            // Published files keep these although nothing reads them.
+            for unused in [names.key, names.value, names.key_norm] {
+                self.entries.remove(&format!("{prefix}{unused}.weight"));
+            }
+        }
+        let per_layer = self.config.per_layer_input_size.map(|size| -> Result<_> {
+            Ok(PerLayerGate {
+                gate: self.linear(&name(names.per_layer_gate), [size, hidden], false, None)?,
+                projection: self.linear(
+                    &name(names.per_layer_projection),
+                    [hidden, size],
+                    false,
+                    None,
+                )?,
+                norm: self.norm(&name(names.per_layer_norm), hidden)?,
+            })
+        });
+        Ok(Layer {
+            per_layer: per_layer.transpose()?,
+            attention_norm: self.norm(&name(names.attention_norm), hidden)?,
+            query: self.linear(
+                &name(names.query),
+                [queries, hidden],
+                parts.qkv_bias,
+                rotary,
+            )?,
+            key,
+            value,
+            query_norm: self.norm_if(parts.head_norms, &name(names.query_norm), head_dim)?,
+            key_norm: self.norm_if(
+                parts.head_norms && owns_cache,
+                &name(names.key_norm),
+                head_dim,
+            )?,
+            attention_sub_norm: self.norm_if(
+                parts.sub_norms,
+                &name(names.attention_sub_norm),
+                queries,
+            )?,
+            output: self.linear(
+                &name(names.output),
+                [hidden, queries],
+                parts.output_bias,
+                None,
+            )?,
+            post_attention_norm: self.norm_if(
+                parts.post_norms,
+                &name(names.post_attention_norm),
+                hidden,
+            )?,
+            mlp_norm: self.norm(&name(names.mlp_norm), hidden)?,
+            gate: self.linear(&name(names.gate), [mlp, hidden], parts.mlp_bias, None)?,
+            up: self.linear(&name(names.up), [mlp, hidden], parts.mlp_bias, None)?,
+            mlp_sub_norm: self.norm_if(parts.sub_norms, &name(names.mlp_sub_norm), mlp)?,
+            down: self.linear(&name(names.down), [hidden, mlp], parts.mlp_bias, None)?,
+            post_mlp_norm: self.norm_if(parts.post_norms, &name(names.post_mlp_norm), hidden)?,
+            scalar: parts
+                .layer_scalar
+                .then(|| self.scalar(&name(names.scalar)))
+                .transpose()?,
+        })
+    }
+
+    fn linear(
+        &mut self,
+        stem: &str,
+        [rows, cols]: [usize; 2],
+        has_bias: bool,
+        interleaved: Option<usize>,
+    ) -> Result<Linear<Tensor>> {
+        let weight = match self.layout.projections {
+            Projections::Plain => {
+                let (matrix, scale) = (self.matrix(stem, rows, cols)?, format!("{stem}.scale"));
+                if self.entries.contains_key(&scale) {
+                    matrix.scaled(self.scalar(&scale)?)
+                } else {
+                    matrix
+                }
+            }
+            Projections::Masters => self.matrix(stem, rows, cols)?,
+            Projections::Citric => self.citric(stem, rows, cols)?,
+            Projections::Packed { divide } => self.packed(stem, rows, cols, divide)?,
+        };
+        let mut bias = has_bias
+            .then(|| self.vector(&format!("{stem}.bias"), rows))
+            .transpose()?;
+        if let (Some(bias), Some(head_dim)) = (&mut bias, interleaved) {
+            *bias = (0..rows)
+                .map(|row| bias[interleave(row, head_dim)])
+                .collect();
+        }
+        Ok(Linear {
+            weight: weight.with_interleaving(interleaved),
+            bias,
+        })
+    }
+
+    fn citric(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Tensor> {
+        let name = format!("{stem}.weight");
+        let Entry { bytes, shape, .. } = self.take(&name)?;
+        let fits = |encoding: &Encoding| rows * encoding.row_bytes(cols) == bytes.len();
+        let Some(encoding) = [Encoding::Trit5, Encoding::Trit8].into_iter().find(fits) else {
+            return Err(Error::Shape {
+                name,
+                found: shape,
+                expected: vec![rows, cols.div_ceil(5)],
+            });
+        };
+        self.parameters += rows * cols;
+        Ok(Tensor::new(&name, bytes, encoding, rows, cols)
+            .scaled(self.scalar(&format!("{stem}.scale"))?))
+    }
+
+    fn packed(&mut self, stem: &str, rows: usize, cols: usize, divide: bool) -> Result<Tensor> {
+        let (name, scale_name) = (format!("{stem}.weight"), format!("{stem}.weight_scale"));
+        if self
+            .entries
+            .get(&name)
+            .is_some_and(|entry| entry.encoding.is_ok())
+        {
+            let what = format!("a float projection (`{name}`) in a packed BitNet model");
+            return Err(Error::unsupported(
+                what,
+                "for master weights, set `quantization_mode` to \"online\"",
+            ));
+        }
+        let Entry { bytes, shape, .. } = self.take(&name)?;
+        let expected = vec![rows.div_ceil(4), cols];
+        if shape != expected || bytes.len() * 4 != rows * cols {
+            return Err(Error::Shape {
+                name,
+                found: shape,
+                expected,
+            });
+        }
+        let stored = self.scalar(&scale_name)?;
+        let scale = if divide { 1.0 / stored } else { stored };
+        if !scale.is_finite() {
+            return Err(Error::BadValues {
+                name: scale_name,
+                found: "a divisor of zero",
+            });
+        }
+        self.parameters += rows * cols;
+        Ok(Tensor::new(&name, bytes, Encoding::BitNet2, rows, cols).scaled(scale))
+    }
+
+    fn matrix(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Tensor> {
+        self.parameters += rows * cols;
+        self.tensor(&format!("{stem}.weight"), &[rows, cols])
+    }
+
+    fn norm(&mut self, stem: &str, len: usize) -> Result<Norm> {
+        let weights = self.vector(&format!("{stem}.weight"), len)?;
+        Ok(weights
+            .into_iter()
+            .map(|weight| weight + self.layout.norm_offset)
+            .collect())
+    }
+
+    fn norm_if(&mut self, present: bool, stem: &str, len: usize) -> Result<Option<Norm>> {
+        present.then(|| self.norm(stem, len)).transpose()
+    }
+
+    fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
+        self.parameters += len;
+        finite_values(&self.tensor(name, &[len])?)
+    }
+
+    fn scalar(&mut self, name: &str) -> Result<f32> {
+        Ok(finite_values(&self.tensor(name, &[1])?)?[0])
+    }
+
+    fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let mut entry = self.take(name)?;
+        if self.layout.projections == Projections::Citric {
+            let (len, bytes) = (shape.iter().product::<usize>(), entry.bytes.len());
+            let by_length = [Encoding::BF16, Encoding::F32]
+                .into_iter()
+                .find(|e| e.row_bytes(len) == bytes);
+            if let Some(encoding) = by_length {
+                entry.encoding = entry.encoding.or(Ok(encoding));
+                entry.shape = shape.into();
+            }
+        }
+        checked(name, entry, shape)
+    }
+
+    fn take(&mut self, name: &str) -> Result<Entry> {
+        self.entries
+            .remove(name)
+            .ok_or_else(|| Error::MissingTensor(name.into()))
+    }
+}
+
+/// The entry as a matrix of `shape`. A vector makes one row.
+pub fn checked(name: &str, entry: Entry, shape: &[usize]) -> Result<Tensor> {
+    let encoding = entry.encoding.map_err(|dtype| {
+        Error::unsupported(
+            format!("the type {dtype} of tensor `{name}`"),
+            "use the model's F32, F16 or BF16 weights, or a GGUF file",
+        )
+    })?;
+    let significant = |shape: &[usize]| {
+        shape
+            .iter()
+            .copied()
+            .skip_while(|&size| size == 1)
+            .collect::<Vec<_>>()
+    };
+    if significant(&entry.shape) != significant(shape) {
+        return Err(Error::Shape {
+            name: name.into(),
+            found: entry.shape,
+            expected: shape.into(),
+        });
+    }
+    let cols = shape[shape.len() - 1];
+    let rows = shape.iter().product::<usize>() / cols;
+    let (found, expected) = (entry.bytes.len(), rows * encoding.row_bytes(cols));
+    if found != expected {
+        return Err(Error::Damaged(format!(
+            "tensor `{name}` has {found} bytes, not {expected}"
+        )));
+    }
+    let tensor = Tensor::new(name, entry.bytes, encoding, rows, cols);
+    match entry.scale {
+        Some(scale) if scale.is_finite() => Ok(tensor.scaled(scale)),
+        Some(_) => Err(Error::not_finite(name)),
+        None => Ok(tensor),
+    }
+}
+
+pub fn finite_values(vector: &Tensor) -> Result<Vec<f32>> {
+    let mut values = vec![0.0; vector.cols()];
+    vector.read_floats(0, &mut values);
+    if values.iter().all(|value| value.is_finite()) {
+        Ok(values)
+    } else {
+        Err(Error::not_finite(vector.name()))
+    }
+}

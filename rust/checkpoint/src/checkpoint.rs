@@ -1,0 +1,198 @@
+//! A model on disk, opened and checked but not yet read.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use citric_pool::Team;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::cache::Slot;
+use crate::layout::{self, Layout};
+use crate::pack::{self, Policy};
+use crate::source::{MappedFile, Source};
+use crate::summary::summarize;
+use crate::{
+    Config, Error, Metadata, Precision, Progress, Result, Summary, Tensor, Weights, bind, gguf, hf,
+};
+
+/// The weights in a folder, best first.
+const KNOWN_FILES: [&str; 4] = [
+    "model-trit5.safetensors",
+    "model-ternary.safetensors",
+    "model.safetensors",
+    hf::INDEX,
+];
+
+#[derive(Debug)]
+pub struct Checkpoint {
+    files: Vec<MappedFile>,
+    config: Config,
+    layout: Layout,
+    metadata: Option<Metadata>,
+    stored: Weights<Tensor>,
+    parameters: usize,
+    /// A hash of where the model is.
+    place: u64,
+    /// A hash of what it is.
+    state: u64,
+}
+
+impl Checkpoint {
+    /// Opens a folder or a file, and checks every tensor's name and shape. No matrix is read.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = if path.is_dir() {
+            find_weights(path).map_err(|error| error.at(path))?
+        } else {
+            path.into()
+        };
+        Self::open_file(&file).map_err(|error| error.at(&file))
+    }
+
+    fn open_file(path: &Path) -> Result<Self> {
+        // The hub's cache has files with no extension.
+        let is_gguf =
+            has_extension(path, "gguf") || MappedFile::open(path)?.bytes.starts_with(gguf::MAGIC);
+        let Source {
+            files,
+            entries,
+            mut config,
+            layout,
+            metadata,
+        } = if is_gguf {
+            gguf::open(path)?
+        } else {
+            hf::open(path)?
+        };
+        layout::finish(&mut config)?;
+        let (stored, parameters) = bind::bind(entries, &config, &layout)?;
+
+        let place = xxh3_64(
+            fs::canonicalize(&files[0].path)?
+                .as_os_str()
+                .as_encoded_bytes(),
+        );
+        let mut state = format!("{place} {config:?} {:?}", layout.projections);
+        for file in &files {
+            // The change time catches a rewrite that puts the old modification time back.
+            let stat = fs::metadata(&file.path)?;
+            let times = [
+                stat.mtime(),
+                stat.mtime_nsec(),
+                stat.ctime(),
+                stat.ctime_nsec(),
+            ];
+            state += &format!(" {} {times:?}", stat.len());
+            file.bytes.release();
+        }
+        Ok(Self {
+            files,
+            config,
+            layout,
+            metadata,
+            stored,
+            parameters,
+            place,
+            state: xxh3_64(state.as_bytes()),
+        })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The keys and values of a GGUF file.
+    pub fn metadata(&self) -> Option<&Metadata> {
+        self.metadata.as_ref()
+    }
+
+    /// Changes when the files or the config do. It is safe in a file name.
+    pub fn fingerprint(&self) -> String {
+        format!("{}-{:016x}", self.config.architecture, self.state)
+    }
+
+    /// What the files hold, and what loading them at `precision` would take.
+    pub fn summary(&self, precision: Precision) -> Summary {
+        let policy = Policy::new(precision, &self.layout, &self.stored);
+        summarize(
+            &self.config,
+            &self.stored,
+            self.parameters,
+            &self.files,
+            policy,
+        )
+    }
+
+    /// The weights. Except in [`Precision::F32`], the head and every matrix have a format: those
+    /// stored without one are packed into `cache_dir` the first time, and mapped from there.
+    pub fn weights(
+        &self,
+        precision: Precision,
+        cache_dir: &Path,
+        team: &Team,
+        progress: &Progress,
+    ) -> Result<Weights<Tensor>> {
+        let policy = Policy::new(precision, &self.layout, &self.stored);
+        // Named by place, so that a new state of the model replaces the old.
+        let name = format!(
+            "{}-{:016x}-{}",
+            self.config.architecture,
+            self.place,
+            precision.name()
+        );
+        let slot = Slot::new(cache_dir, &name, self.fingerprint());
+        let weights = pack::prepare(self.stored.clone(), policy, &slot, team, progress)?;
+        // A tied head that was not packed is still to be read in full.
+        if weights.head.name() != weights.embedding.name() {
+            weights.embedding.expect_lookups();
+        }
+        if let Some(per_layer) = &weights.per_layer {
+            per_layer.table.expect_lookups();
+        }
+        Ok(weights)
+    }
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension()
+        .is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+fn find_weights(folder: &Path) -> Result<PathBuf> {
+    if let Some(path) = KNOWN_FILES
+        .iter()
+        .map(|name| folder.join(name))
+        .find(|path| path.exists())
+    {
+        return Ok(path);
+    }
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if has_extension(&path, "gguf") || has_extension(&path, "safetensors") {
+            found.push(path);
+        }
+    }
+    found.sort();
+    found.dedup_by(|a, b| {
+        let stems = (gguf::split_name(a), gguf::split_name(b));
+        has_extension(a, "gguf") && matches!(stems, (Some((a, _)), Some((b, _))) if a == b)
+    });
+    match &found[..] {
+        [only] => Ok(only.clone()),
+        [] => Err(Error::NotAModel(
+            "the folder has no .safetensors or .gguf file".into(),
+        )),
+        several => {
+            let names: Vec<_> = several
+                .iter()
+                .filter_map(|path| path.file_name()?.to_str())
+                .collect();
+            Err(Error::NotAModel(format!(
+                "the folder has several files of weights and no {}; name one of {}",
+                hf::INDEX,
+                names.join(", ")
+            )))
+        }
+    }
+}

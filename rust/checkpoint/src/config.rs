@@ -1,0 +1,70 @@
+//! What the transformer needs to know of a model. Fields name features, not families.
+
+use serde::Serialize;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Config {
+    /// The family's name, for people: nothing branches on it.
+    pub architecture: String,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    /// The most positions that the model was made for.
+    pub context: usize,
+    pub layers: Vec<LayerConfig>,
+    /// Tables of inverse frequencies, `head_dim / 2` in each, with all scaling applied.
+    pub ropes: Vec<Vec<f32>>,
+    pub norm_eps: f32,
+    pub embedding_scale: f32,
+    pub attention_scale: f32,
+    pub activation: Activation,
+    /// Whether each value head passes through a norm that has no weight.
+    pub value_norm: bool,
+    pub logit_softcap: Option<f32>,
+    /// Width of the embedding that each layer gets of its own.
+    pub per_layer_input_size: Option<usize>,
+    pub token_rounding: Option<TokenRounding>,
+    pub bos_token: Option<u32>,
+    pub stop_tokens: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct LayerConfig {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub mlp_size: usize,
+    /// Position `p` sees `p - window + 1 ..= p`.
+    pub window: Option<usize>,
+    /// An index into [`Config::ropes`].
+    pub rope: usize,
+    /// The earlier layer whose keys and values this one reads, having none of its own.
+    pub kv_source: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Activation {
+    Silu,
+    GeluTanh,
+    ReluSquared,
+}
+
+/// The model was trained with each projection's input rounded to int8, under one scale a token.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct TokenRounding {
+    /// The least value that a token's largest magnitude is taken to have.
+    pub floor: f32,
+    /// Whether the rounding defines the model, so that the reference mode applies it too.
+    pub in_reference: bool,
+}
+
+impl TokenRounding {
+    pub(crate) const BITNET: Self = Self {
+        floor: 1e-5,
+        in_reference: true,
+    };
+    pub(crate) const CITRIC: Self = Self {
+        floor: 1e-8,
+        in_reference: false,
+    };
+}

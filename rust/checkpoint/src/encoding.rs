@@ -1,0 +1,115 @@
+//! The ways in which files store numbers.
+
+use citric_formats::Format;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(
+    non_camel_case_types,
+    reason = "these are the names that everyone knows"
+)]
+pub enum Encoding {
+    F32,
+    F16,
+    BF16,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    IQ4_NL,
+    IQ4_XS,
+    Q2_K,
+    Q3_K,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    TQ1_0,
+    TQ2_0,
+    I2_S,
+    Q1_0,
+    Q2_0,
+    /// Q2_0 as Ternary-Bonsai first had it, with blocks twice as long.
+    Q2_0_G128,
+    /// Five base-3 digits a byte.
+    Trit5,
+    /// A signed byte for each ternary weight.
+    Trit8,
+    /// BitNet's four rows a byte.
+    BitNet2,
+}
+
+impl Encoding {
+    /// The weights and the bytes in one block.
+    pub const fn block(self) -> (usize, usize) {
+        match self {
+            Self::F32 => (1, 4),
+            Self::F16 | Self::BF16 => (1, 2),
+            Self::Q4_0 | Self::IQ4_NL => (32, 18),
+            Self::Q4_1 => (32, 20),
+            Self::Q5_0 => (32, 22),
+            Self::Q5_1 => (32, 24),
+            Self::Q8_0 => (32, 34),
+            Self::IQ4_XS => (256, 136),
+            Self::Q2_K => (256, 84),
+            Self::Q3_K => (256, 110),
+            Self::Q4_K => (256, 144),
+            Self::Q5_K => (256, 176),
+            Self::Q6_K => (256, 210),
+            Self::TQ1_0 => (256, 54),
+            Self::TQ2_0 => (256, 66),
+            Self::I2_S => (32, 8),
+            Self::Q1_0 => (128, 18),
+            Self::Q2_0 => (64, 18),
+            Self::Q2_0_G128 => (128, 34),
+            Self::Trit5 => (5, 1),
+            Self::Trit8 | Self::BitNet2 => (1, 1),
+        }
+    }
+
+    pub const fn row_bytes(self, cols: usize) -> usize {
+        let (weights, bytes) = self.block();
+        cols.div_ceil(weights) * bytes
+    }
+
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
+    /// The narrowest format that holds the values exactly, if any does.
+    pub const fn format(self) -> Option<Format> {
+        Some(match self {
+            Self::F32 | Self::F16 | Self::BF16 => return None,
+            Self::Q4_1 | Self::Q5_1 | Self::Q2_K | Self::IQ4_XS => return None,
+            Self::Q4_0 => Format::Q4,
+            Self::Q5_0 => Format::Q5,
+            Self::Q8_0 | Self::IQ4_NL => Format::Q8,
+            Self::Q4_K => Format::Q4Affine,
+            Self::Q5_K => Format::Q5Affine,
+            Self::Q3_K | Self::Q6_K => Format::Q6,
+            Self::TQ1_0 | Self::TQ2_0 | Self::Q1_0 | Self::Q2_0 | Self::Q2_0_G128 => {
+                Format::Ternary {
+                    group: Some(self.block().0),
+                }
+            }
+            Self::I2_S | Self::Trit5 | Self::Trit8 | Self::BitNet2 => {
+                Format::Ternary { group: None }
+            }
+        })
+    }
+
+    /// Whether the type has no format of its own size, and so grows in memory.
+    pub const fn is_widened(self) -> bool {
+        use Encoding::*;
+        matches!(self, Q4_1 | Q5_1 | Q2_K | Q3_K | IQ4_NL | IQ4_XS | Q1_0)
+    }
+
+    pub fn name(self) -> String {
+        match self {
+            Self::Q2_0_G128 => "Q2_0".into(),
+            Self::Trit5 => "trit5".into(),
+            Self::Trit8 => "ternary int8".into(),
+            Self::BitNet2 => "BitNet 2-bit".into(),
+            _ => format!("{self:?}"),
+        }
+    }
+}

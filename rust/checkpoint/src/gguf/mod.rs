@@ -1,0 +1,80 @@
+//! GGUF files, whole or split.
+
+mod config;
+mod header;
+
+use std::path::{Path, PathBuf};
+
+use crate::fields::{COUNT, Fields};
+use crate::source::{self, Entries, MappedFile, Source};
+use crate::{Error, Metadata, Result};
+
+pub const MAGIC: &[u8] = b"GGUF";
+
+/// Opens a file. Any part of a split model stands for them all.
+pub fn open(path: &Path) -> Result<Source> {
+    let mut entries = Entries::new();
+    let mut files = vec![MappedFile::open(path)?];
+    let mut metadata = read(&files[0], &mut entries)?;
+    let count = Fields::new(&metadata, "").or("split.count", COUNT, 1)?;
+    if count > 1 {
+        let (stem, _) = split_name(path).ok_or_else(|| {
+            Error::NotAModel(format!(
+                "the file is one of {count} parts, which must be named NAME-00001-of-{count:05}.gguf and so on"
+            ))
+        })?;
+        (entries, files) = Default::default();
+        for index in 0..count {
+            let file = MappedFile::open_part(&part_path(path, stem, index, count))?;
+            let keys = read(&file, &mut entries)?;
+            let fields = Fields::new(&keys, "split.");
+            if (
+                fields.or("no", COUNT, index)?,
+                fields.or("count", COUNT, 1)?,
+            ) != (index, count)
+            {
+                let reason = format!(
+                    "its header says that it is not part {} of {count}",
+                    index + 1
+                );
+                return Err(Error::Damaged(reason).at(&file.path));
+            }
+            if index == 0 {
+                metadata = keys;
+            }
+            files.push(file);
+        }
+    }
+    let (config, layout) = config::read(&metadata, &mut entries)?;
+    Ok(Source {
+        files,
+        entries,
+        config,
+        layout,
+        metadata: Some(metadata),
+    })
+}
+
+/// The keys and values of one GGUF file, which need not hold a model.
+pub fn gguf_metadata(path: &Path) -> Result<Metadata> {
+    read(&MappedFile::open(path)?, &mut Entries::new())
+}
+
+fn read(file: &MappedFile, entries: &mut Entries) -> Result<Metadata> {
+    let read = header::read(&file.bytes).and_then(|header| {
+        source::extend(entries, header.tensors)?;
+        Ok(header.metadata)
+    });
+    read.map_err(|error| error.at(&file.path))
+}
+
+/// `NAME` and the number in `NAME-00002-of-00003.gguf`.
+pub fn split_name(path: &Path) -> Option<(&str, usize)> {
+    let (rest, _count) = path.file_stem()?.to_str()?.rsplit_once("-of-")?;
+    let (stem, number) = rest.rsplit_once('-')?;
+    Some((stem, number.parse().ok()?))
+}
+
+fn part_path(sibling: &Path, stem: &str, index: usize, count: usize) -> PathBuf {
+    sibling.with_file_name(format!("{stem}-{:05}-of-{count:05}.gguf", index + 1))
+}

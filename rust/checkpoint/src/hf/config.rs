@@ -1,0 +1,334 @@
+//! `config.json`, as models publish it and as `transformers` 5 saves it.
+
+use super::built_in;
+use super::family::{self, Family, Windows};
+use crate::fields::{
+    COUNT, FLAG, Fields, HEAD_DIM, LAYERS, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS, bad_key,
+};
+use crate::layout::{self, Layout, Names, Parts, Projections};
+use crate::source::Entries;
+use crate::{Config, Error, LayerConfig, Metadata, Result, TokenRounding, rope};
+
+const UNSUPPORTED: [(&str, &str); 4] = [
+    ("enable_moe_block", "a mixture of experts"),
+    ("num_local_experts", "a mixture of experts"),
+    ("attention_k_eq_v", "using keys as values"),
+    ("attn_logit_softcapping", "a soft cap on attention scores"),
+];
+
+pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
+    let outer = Fields::new(json, "");
+    let family = family::find(&outer.required("model_type", TEXT)?, entries)?;
+    let text = json
+        .get("text_config")
+        .and_then(|text| text.as_object())
+        .unwrap_or(json);
+    let mut merged = built_in(family.defaults);
+    merged.extend(text.clone());
+    let fields = Fields::new(&merged, "");
+    fields.refuse(&UNSUPPORTED)?;
+    // "vision" concerns image tokens alone.
+    if fields
+        .value("use_bidirectional_attention")
+        .is_some_and(|value| value != "vision")
+    {
+        fields.refuse(&[("use_bidirectional_attention", "bidirectional attention")])?;
+    }
+
+    let projections = projections(outer, entries)?;
+    let mut ropes = Vec::new();
+    let layers = layers(fields, family, &mut ropes)?;
+    let hidden_size = fields.required("hidden_size", SIZE)?;
+    let activation = match fields.optional("hidden_activation", TEXT)? {
+        Some(name) => name,
+        None => fields.or("hidden_act", TEXT, "silu".into())?,
+    };
+    let score_width = fields.or("query_pre_attn_scalar", POSITIVE, layers[0].head_dim as f32)?;
+    let mut stop_tokens = fields.or("eos_token_id", TOKENS, vec![])?;
+    stop_tokens.extend(outer.or("eos_token_id", TOKENS, vec![])?);
+    let mut config = Config {
+        architecture: family.name.into(),
+        vocab_size: fields.required("vocab_size", SIZE)?,
+        hidden_size,
+        context: fields.required("max_position_embeddings", POSITIONS)?,
+        layers,
+        ropes,
+        norm_eps: fields.or("rms_norm_eps", NUMBER, 1e-6)?,
+        embedding_scale: if family.scaled_embedding {
+            (hidden_size as f32).sqrt()
+        } else {
+            1.0
+        },
+        attention_scale: if family.normed_attention {
+            1.0
+        } else {
+            score_width.sqrt().recip()
+        },
+        activation: layout::activation(&activation)?,
+        value_norm: family.normed_attention,
+        logit_softcap: fields.optional("final_logit_softcapping", POSITIVE)?,
+        per_layer_input_size: fields
+            .optional("hidden_size_per_layer_input", COUNT)?
+            .filter(|&size| size > 0),
+        token_rounding: match projections {
+            Projections::Plain => None,
+            Projections::Citric => Some(TokenRounding::CITRIC),
+            Projections::Masters | Projections::Packed { .. } => Some(TokenRounding::BITNET),
+        },
+        bos_token: fields.or("bos_token_id", TOKENS, vec![])?.first().copied(),
+        stop_tokens,
+    };
+    let key = "num_kv_shared_layers";
+    layout::share_caches(&mut config, key, fields.or(key, COUNT, 0)?)?;
+
+    let attention_bias = fields.or("attention_bias", FLAG, false)?;
+    let (prefix, head) = family::prefix_and_head(entries);
+    let layout = Layout {
+        names: Names {
+            head,
+            ..family.names
+        },
+        prefix,
+        parts: Parts {
+            qkv_bias: family.parts.qkv_bias || attention_bias,
+            output_bias: attention_bias && !family.parts.qkv_bias,
+            mlp_bias: fields.or("mlp_bias", FLAG, false)?,
+            ..family.parts
+        },
+        projections,
+        tied: outer.or(
+            "tie_word_embeddings",
+            FLAG,
+            fields.or("tie_word_embeddings", FLAG, false)?,
+        )?,
+        norm_offset: family.norm_offset,
+        interleaved: false,
+    };
+    Ok((config, layout))
+}
+
+fn projections(fields: Fields, entries: &Entries) -> Result<Projections> {
+    if family::is_citric(entries) {
+        return Ok(Projections::Citric);
+    }
+    let Some(quantization) = fields.object("quantization_config")? else {
+        return Ok(if family::has_masters(entries) {
+            Projections::Masters
+        } else {
+            Projections::Plain
+        });
+    };
+    let method = quantization.required("quant_method", TEXT)?;
+    if method != "bitnet" {
+        let way_out = "use the model's float weights, or a GGUF file";
+        return Err(Error::unsupported(
+            format!("the quantisation method `{method}`"),
+            way_out,
+        ));
+    }
+    quantization.refuse(&[("use_rms_norm", "a norm inside each projection")])?;
+    let class = quantization.or("linear_class", TEXT, "bitlinear".into())?;
+    let mode = quantization.or("quantization_mode", TEXT, "offline".into())?;
+    match (class.as_str(), mode.as_str()) {
+        ("autobitlinear", "online") => Ok(Projections::Masters),
+        ("autobitlinear", "offline") => Ok(Projections::Packed { divide: false }),
+        ("bitlinear", "offline") => Ok(Projections::Packed { divide: true }),
+        _ => Err(Error::unsupported(
+            format!("BitNet's `linear_class` \"{class}\" in `quantization_mode` \"{mode}\""),
+            "use autobitlinear, or bitlinear offline",
+        )),
+    }
+}
+
+fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<Vec<LayerConfig>> {
+    let count = fields.required("num_hidden_layers", LAYERS)?;
+    let heads = fields.required("num_attention_heads", SIZE)?;
+    let kv_heads = fields.or("num_key_value_heads", SIZE, heads)?;
+    let mlp_size = fields.required("intermediate_size", SIZE)?;
+    let head_dim = match fields.optional("head_dim", HEAD_DIM)? {
+        Some(size) => size,
+        None => {
+            let size = fields.required("hidden_size", SIZE)? / heads;
+            HEAD_DIM.read("hidden_size / num_attention_heads", &size.into())?
+        }
+    };
+    let has_windows = match family.windows {
+        Windows::Never => false,
+        Windows::Upper => fields.or("use_sliding_window", FLAG, false)?,
+        Windows::Always | Windows::Periodic => true,
+    };
+    let window = if has_windows {
+        fields.optional("sliding_window", POSITIONS)?
+    } else {
+        None
+    };
+    let overrides = fields.object("per_layer_config")?;
+    let first_wide = match fields.or("use_double_wide_mlp", FLAG, false)? {
+        true => count.saturating_sub(fields.or("num_kv_shared_layers", COUNT, 0)?),
+        false => count,
+    };
+
+    let layer = |(index, local): (usize, bool)| {
+        let mut layer = LayerConfig {
+            heads,
+            kv_heads,
+            head_dim,
+            mlp_size: if index >= first_wide {
+                2 * mlp_size
+            } else {
+                mlp_size
+            },
+            window: window.filter(|_| local),
+            rope: 0,
+            kv_source: None,
+        };
+        match overrides {
+            Some(overrides) => apply_overrides(overrides, index, &mut layer)?,
+            None if !local => layer.head_dim = fields.or("global_head_dim", HEAD_DIM, head_dim)?,
+            None => {}
+        }
+        layer.rope = rope::intern(ropes, frequencies(fields, family, local, layer.head_dim)?);
+        Ok(layer)
+    };
+    local_layers(fields, family, count)?
+        .into_iter()
+        .enumerate()
+        .map(layer)
+        .collect()
+}
+
+/// For each layer, whether it is of the kind that takes a window.
+fn local_layers(fields: Fields, family: &Family, count: usize) -> Result<Vec<bool>> {
+    let is_local = |kind: String| match kind.as_str() {
+        "sliding_attention" => Ok(true),
+        "full_attention" => Ok(false),
+        _ => Err(Error::unsupported(
+            format!("the layer type `{kind}`"),
+            "the supported ones are full_attention and sliding_attention",
+        )),
+    };
+    let mut local = match (
+        fields.per_layer("layer_types", TEXT, count)?,
+        family.windows,
+    ) {
+        (Some(kinds), _) => kinds.into_iter().map(is_local).collect::<Result<_>>()?,
+        (None, Windows::Never) => vec![false; count],
+        (None, Windows::Always) => vec![true; count],
+        (None, Windows::Upper) => {
+            let first = fields.required("max_window_layers", COUNT)?;
+            (0..count).map(|index| index >= first).collect()
+        }
+        (None, Windows::Periodic) => {
+            layout::periodic_windows(fields.or("sliding_window_pattern", SIZE, 6)?, count)
+        }
+    };
+    local[count - 1] &= !family.ends_global;
+    Ok(local)
+}
+
+/// `per_layer_config` is keyed by layer numbers, which may have leading zeros.
+fn apply_overrides(overrides: Fields, index: usize, layer: &mut LayerConfig) -> Result<()> {
+    let Some(key) = overrides.keys().find(|key| key.parse() == Ok(index)) else {
+        return Ok(());
+    };
+    let Some(fields) = overrides.object(key)? else {
+        return Ok(());
+    };
+    for key in fields.keys() {
+        match key.as_str() {
+            "head_dim" => layer.head_dim = fields.required(key, HEAD_DIM)?,
+            "num_key_value_heads" => layer.kv_heads = fields.required(key, SIZE)?,
+            "intermediate_size" => layer.mlp_size = fields.required(key, SIZE)?,
+            _ => {
+                let way_out = "a layer can set head_dim, num_key_value_heads and intermediate_size";
+                return Err(Error::unsupported(
+                    format!("`{key}` in `per_layer_config`"),
+                    way_out,
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn frequencies(fields: Fields, family: &Family, local: bool, head_dim: usize) -> Result<Vec<f32>> {
+    let own_rope = local && family.windows == Windows::Periodic;
+    let kind = if local {
+        "sliding_attention"
+    } else {
+        "full_attention"
+    };
+    let saved = match fields.object("rope_parameters")? {
+        Some(all) if family.windows == Windows::Periodic => all.object(kind)?,
+        all => all,
+    };
+    let published = if own_rope {
+        None
+    } else {
+        fields.object("rope_scaling")?
+    };
+
+    let mut theta = fields.or(
+        if own_rope {
+            "rope_local_base_freq"
+        } else {
+            "rope_theta"
+        },
+        POSITIVE,
+        1e4,
+    )?;
+    for parameters in [saved, published].into_iter().flatten() {
+        theta = parameters.or("rope_theta", POSITIVE, theta)?;
+    }
+    let none = Metadata::new();
+    let parameters = published.or(saved).unwrap_or(Fields::new(&none, ""));
+    let rope_type = parameters.or(
+        "rope_type",
+        TEXT,
+        parameters.or("type", TEXT, "default".into())?,
+    )?;
+    let key = "partial_rotary_factor";
+    let share = parameters.or(key, POSITIVE, fields.or(key, POSITIVE, 1.0)?)?;
+    if share != 1.0 && rope_type != "proportional" {
+        return Err(Error::unsupported(
+            format!("a `{key}` of {share}"),
+            "RoPE must turn whole heads",
+        ));
+    }
+
+    let mut frequencies = rope::plain(theta, head_dim);
+    let number = |key| parameters.required(key, POSITIVE);
+    match rope_type.as_str() {
+        "default" => {}
+        "linear" => rope::slow_down(&mut frequencies, number("factor")?),
+        "llama3" => {
+            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+            if high <= low {
+                return Err(bad_key("high_freq_factor", high, "above `low_freq_factor`"));
+            }
+            rope::llama3(
+                &mut frequencies,
+                number("factor")?,
+                low,
+                high,
+                number("original_max_position_embeddings")?,
+            );
+        }
+        "proportional" => {
+            let turning = (share * head_dim as f32 / 2.0) as usize;
+            frequencies
+                .iter_mut()
+                .skip(turning)
+                .for_each(|frequency| *frequency = 0.0);
+            rope::slow_down(&mut frequencies, parameters.or("factor", POSITIVE, 1.0)?);
+        }
+        _ => {
+            let way_out = "the supported ones are default, linear, llama3 and proportional";
+            return Err(Error::unsupported(
+                format!("the RoPE type `{rope_type}`"),
+                way_out,
+            ));
+        }
+    }
+    Ok(frequencies)
+}

@@ -1,0 +1,103 @@
+//! Hugging Face's layout: safetensors files with JSON beside them. Citric's file is one of these.
+
+mod config;
+mod family;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+
+use crate::fields::{Fields, TEXT, TOKENS, bad_key};
+use crate::mapping::Bytes;
+use crate::source::{self, Entries, MappedFile, Source};
+use crate::{Error, Metadata, Result, safetensors};
+
+pub const INDEX: &str = "model.safetensors.index.json";
+
+/// Citric's file comes with no config. It holds Gemma 3 1B.
+const CITRIC_CONFIG: &str = r#"{
+    "model_type": "gemma3_text", "vocab_size": 262144, "hidden_size": 1152,
+    "intermediate_size": 6912, "num_hidden_layers": 26, "num_attention_heads": 4,
+    "num_key_value_heads": 1, "sliding_window": 512, "max_position_embeddings": 32768,
+    "eos_token_id": [1, 106]
+}"#;
+
+/// Opens a safetensors file, or an index and the files it lists.
+pub fn open(path: &Path) -> Result<Source> {
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let parts = parts(&folder.join(INDEX))?;
+    let files = if path.ends_with(INDEX) || parts.iter().any(|part| path.ends_with(part)) {
+        parts
+            .iter()
+            .map(|part| MappedFile::open_part(&folder.join(part)))
+            .collect::<Result<_>>()?
+    } else {
+        vec![MappedFile::open(path)?]
+    };
+    let mut entries = Entries::new();
+    for file in &files {
+        safetensors::read(&file.bytes)
+            .and_then(|header| source::extend(&mut entries, header.tensors))
+            .map_err(|error| error.at(&file.path))?;
+    }
+    entries.retain(|name, _| !family::is_unused(name));
+
+    let config_path = folder.join("config.json");
+    let json = match read_json(&config_path)? {
+        Some(json) => json,
+        None if family::is_citric(&entries) => built_in(CITRIC_CONFIG),
+        None => {
+            return Err(Error::NotAModel(
+                "there is no config.json beside the weights".into(),
+            ));
+        }
+    };
+    let (mut config, layout) =
+        config::read(&json, &entries).map_err(|error| error.at(&config_path))?;
+
+    let generation_path = folder.join("generation_config.json");
+    if let Some(json) = read_json(&generation_path)? {
+        let stops = Fields::new(&json, "").or("eos_token_id", TOKENS, vec![]);
+        config
+            .stop_tokens
+            .extend(stops.map_err(|error| error.at(&generation_path))?);
+    }
+    Ok(Source {
+        files,
+        entries,
+        config,
+        layout,
+        metadata: None,
+    })
+}
+
+/// The files that an index lists, or none if there is no index.
+fn parts(index: &Path) -> Result<BTreeSet<String>> {
+    let Some(json) = read_json(index)? else {
+        return Ok(BTreeSet::new());
+    };
+    let list = || {
+        let map = Fields::new(&json, "").object("weight_map")?;
+        let map = map.ok_or_else(|| Error::MissingKey("weight_map".into()))?;
+        let part = |tensor: &String| match map.required(tensor, TEXT)? {
+            name if name.contains('/') => Err(bad_key(tensor, name, "a file in the same folder")),
+            name => Ok(name),
+        };
+        map.keys().map(part).collect::<Result<_>>()
+    };
+    list().map_err(|error| error.at(index))
+}
+
+fn read_json(path: &Path) -> Result<Option<Metadata>> {
+    match Bytes::map(path) {
+        Ok(bytes) => serde_json::from_slice(&bytes)
+            .map(Some)
+            .map_err(|cause| Error::Damaged(format!("it is not a JSON object: {cause}")).at(path)),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(cause) => Err(Error::Io(cause).at(path)),
+    }
+}
+
+fn built_in(json: &str) -> Metadata {
+    serde_json::from_str(json).expect("built-in configs are JSON objects")
+}

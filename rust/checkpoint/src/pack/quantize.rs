@@ -1,0 +1,90 @@
+//! Rounds blocks of floats to GGML's Q4_0 and Q8_0. The loops are shaped for the vectoriser.
+
+use citric_formats::BLOCK;
+use half::f16;
+
+/// Where the search may put a block's extreme value, in steps from zero. Plain Q4_0 puts it at 8.
+const REACHES: [f32; 9] = [8.0, 7.0, 7.3, 7.6, 7.8, 8.2, 8.4, 8.7, 9.0];
+
+/// Adding this leaves a small number's nearest integer in the low bits of the sum.
+const ROUNDER: f32 = 12_582_912.0;
+
+const LANES: usize = 8;
+
+/// NaN if there is one, since its bits are above those of any number.
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |largest, value| {
+        largest.max(value.abs().to_bits() as i32)
+    }) as u32)
+}
+
+/// Tries several scales, fits each by least squares and keeps the one with the least error.
+/// `None` if the values are not finite, or the scale is beyond `f16`.
+pub fn q4_0(values: &[f32; BLOCK]) -> Option<[u8; 18]> {
+    let largest = largest_magnitude(values);
+    let mut scale = largest;
+    if largest.is_normal() {
+        // The extreme value takes the negative side, which has one more code.
+        let is_positive = values
+            .iter()
+            .fold(false, |any, &value| any | (value == largest));
+        let unit = if is_positive { -largest } else { largest };
+        let inverse = 1.0 / unit;
+        let scaled = values.map(|value| value * inverse);
+        let mut best = 0.0;
+        for reach in REACHES {
+            let (agreement, energy) = fit(&scaled, reach);
+            let fitted = agreement / energy;
+            if fitted * agreement > best {
+                (best, scale) = (fitted * agreement, fitted * unit);
+            }
+        }
+    }
+    let (scale, codes) = round(values, scale, -8.0, 7.0)?;
+    let mut block = [0; 18];
+    block[..2].copy_from_slice(&scale.to_le_bytes());
+    for (j, byte) in block[2..].iter_mut().enumerate() {
+        *byte = codes[j].wrapping_add(8) | codes[j + 16].wrapping_add(8) << 4;
+    }
+    Some(block)
+}
+
+pub fn q8_0(values: &[f32; BLOCK]) -> Option<[u8; 34]> {
+    let (scale, codes) = round(values, largest_magnitude(values) / 127.0, -127.0, 127.0)?;
+    let mut block = [0; 34];
+    block[..2].copy_from_slice(&scale.to_le_bytes());
+    block[2..].copy_from_slice(&codes);
+    Some(block)
+}
+
+/// `Σ x q` and `Σ q²`, for the 4-bit codes `q` nearest to `x * reach`.
+#[inline(always)]
+fn fit(values: &[f32; BLOCK], reach: f32) -> (f32, f32) {
+    let (mut agreement, mut energy) = ([0.0; LANES], [0.0; LANES]);
+    for values in values.as_chunks::<LANES>().0 {
+        for lane in 0..LANES {
+            let code = ((values[lane] * reach).clamp(-8.0, 7.0) + ROUNDER) - ROUNDER;
+            agreement[lane] += values[lane] * code;
+            energy[lane] += code * code;
+        }
+    }
+    let sum = |lanes: [f32; LANES]| {
+        (0..LANES / 2)
+            .map(|lane| lanes[lane] + lanes[lane + LANES / 2])
+            .sum()
+    };
+    (sum(agreement), sum(energy))
+}
+
+/// The scale as it is stored, and the nearest codes under it in two's complement.
+#[inline(always)]
+fn round(values: &[f32; BLOCK], scale: f32, least: f32, most: f32) -> Option<(f16, [u8; BLOCK])> {
+    let stored = Some(f16::from_f32_const(scale)).filter(|stored| stored.is_finite())?;
+    let scale = stored.to_f32_const();
+    let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
+    let mut codes = [0; BLOCK];
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = ((value * inverse).clamp(least, most) + ROUNDER).to_bits() as u8;
+    }
+    Some((stored, codes))
+}

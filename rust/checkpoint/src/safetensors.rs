@@ -1,0 +1,76 @@
+//! The safetensors header: its length as a `u64`, then JSON.
+//!
+//! The `safetensors` crate insists that a tensor's type and shape account for its bytes. Citric's
+//! file promises only its offsets, so here lengths are checked when a tensor is given its place.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::encoding::Encoding;
+use crate::mapping::Bytes;
+use crate::source::{self, Entry};
+use crate::{Error, Result};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+#[derive(Serialize, Deserialize)]
+pub struct Declaration {
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    pub data_offsets: [usize; 2],
+}
+
+pub struct Header {
+    pub metadata: Value,
+    pub tensors: Vec<(String, Entry)>,
+}
+
+pub fn read(file: &Bytes) -> Result<Header> {
+    source::refuse_failed_download(file)?;
+    let cut = || Error::Damaged("it ends within its header".into());
+    let (len, rest) = file.split_first_chunk().ok_or_else(cut)?;
+    let len = u64::from_le_bytes(*len);
+    if len > MAX_HEADER_BYTES || rest.first().is_some_and(|&byte| byte != b'{') {
+        return Err(Error::NotAModel(
+            "the file is neither safetensors nor GGUF".into(),
+        ));
+    }
+    let json = rest.get(..len as usize).ok_or_else(cut)?;
+    let data_start = size_of::<u64>() + json.len();
+    let invalid = |cause| Error::Damaged(format!("its header is invalid: {cause}"));
+    let mut header: BTreeMap<String, Value> = serde_json::from_slice(json).map_err(invalid)?;
+    let metadata = header.remove("__metadata__").unwrap_or_default();
+    let tensors = header.into_iter().map(|(name, value)| {
+        let Declaration {
+            dtype,
+            shape,
+            data_offsets: [start, end],
+        } = serde_json::from_value(value).map_err(invalid)?;
+        let bytes = end
+            .checked_sub(start)
+            .and_then(|len| file.slice(data_start.checked_add(start)?, len))
+            .ok_or_else(|| Error::Damaged(format!("tensor `{name}` runs past its end")))?;
+        let encoding = match dtype.as_str() {
+            "F32" => Ok(Encoding::F32),
+            "F16" => Ok(Encoding::F16),
+            "BF16" => Ok(Encoding::BF16),
+            _ => Err(dtype),
+        };
+        Ok((
+            name,
+            Entry {
+                encoding,
+                shape,
+                bytes,
+                scale: None,
+            },
+        ))
+    });
+    Ok(Header {
+        metadata,
+        tensors: tensors.collect::<Result<_>>()?,
+    })
+}

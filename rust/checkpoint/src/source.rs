@@ -1,0 +1,92 @@
+//! What the reader of a kind of file hands over.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use crate::encoding::Encoding;
+use crate::layout::Layout;
+use crate::mapping::Bytes;
+use crate::{Config, Error, Metadata, Result};
+
+pub struct Source {
+    pub files: Vec<MappedFile>,
+    pub entries: Entries,
+    pub config: Config,
+    pub layout: Layout,
+    pub metadata: Option<Metadata>,
+}
+
+#[derive(Debug)]
+pub struct MappedFile {
+    pub path: PathBuf,
+    pub bytes: Bytes,
+}
+
+impl MappedFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let bytes = Bytes::map(path).map_err(|cause| Error::Io(cause).at(path))?;
+        Ok(Self {
+            path: path.into(),
+            bytes,
+        })
+    }
+
+    /// Opens one file of a split model.
+    pub fn open_part(path: &Path) -> Result<Self> {
+        if path.exists() {
+            Self::open(path)
+        } else {
+            Err(Error::MissingPart.at(path))
+        }
+    }
+}
+
+pub type Entries = BTreeMap<String, Entry>;
+
+/// A tensor as a file's header declares it.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// The type, or the name of one that says nothing by itself, such as `U8`.
+    pub encoding: Result<Encoding, String>,
+    /// Outermost dimension first.
+    pub shape: Vec<usize>,
+    pub bytes: Bytes,
+    /// The factor that an I2_S tensor ends with.
+    pub scale: Option<f32>,
+}
+
+/// Adds one file's tensors, which must be new and must not overlap.
+pub fn extend(entries: &mut Entries, mut more: Vec<(String, Entry)>) -> Result<()> {
+    more.sort_by_key(|(_, entry)| (entry.bytes.range().start, entry.bytes.len()));
+    for ((first, a), (second, b)) in more.iter().zip(more.iter().skip(1)) {
+        if a.bytes.range().end > b.bytes.range().start {
+            return Err(Error::Damaged(format!(
+                "tensors `{first}` and `{second}` overlap"
+            )));
+        }
+    }
+    for (name, entry) in more {
+        if entries.contains_key(&name) {
+            return Err(Error::Damaged(format!("tensor `{name}` occurs twice")));
+        }
+        entries.insert(name, entry);
+    }
+    Ok(())
+}
+
+/// Says what a file is, if it is one of the things that a failed download leaves.
+pub fn refuse_failed_download(bytes: &[u8]) -> Result<()> {
+    let start = bytes[..bytes.len().min(64)]
+        .trim_ascii_start()
+        .to_ascii_lowercase();
+    let reason = if bytes.is_empty() {
+        "the file is empty; download it again"
+    } else if start.starts_with(b"<!doctype") || start.starts_with(b"<html") {
+        "the file is an HTML page; download the raw file instead"
+    } else if start.starts_with(b"version https://git-lfs") {
+        "the file is a Git LFS pointer; run `git lfs pull`"
+    } else {
+        return Ok(());
+    };
+    Err(Error::NotAModel(reason.into()))
+}

@@ -1,0 +1,320 @@
+//! A matrix in a mapped file, read a row at a time.
+
+use std::sync::Arc;
+
+use citric_formats::{CodedRow, Format};
+use citric_pool::Team;
+
+use crate::decode::{self, blocks, trits};
+use crate::encoding::Encoding;
+use crate::mapping::Bytes;
+use crate::{Error, Result};
+
+/// The least scale of a BitNet matrix.
+const MASTER_FLOOR: f32 = 1e-5;
+
+/// Weights in one piece of parallel work.
+const PIECE_WEIGHTS: usize = 1 << 18;
+
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    name: Arc<str>,
+    bytes: Bytes,
+    encoding: Encoding,
+    rows: usize,
+    cols: usize,
+    format: Option<Format>,
+    scaling: Scaling,
+    /// The head size, if the file interleaves the two halves of each head's rows.
+    interleaved: Option<usize>,
+}
+
+/// What is applied to the stored values.
+#[derive(Clone, Debug)]
+enum Scaling {
+    None,
+    Whole(f32),
+    /// An `f32` for each row, or for each group of a row.
+    Table(Bytes),
+    /// BitNet's master weights, which round to -1, 0 or 1 times this.
+    Masters(f32),
+}
+
+impl Tensor {
+    /// The caller has checked the length of `bytes`.
+    pub(crate) fn new(
+        name: &str,
+        bytes: Bytes,
+        encoding: Encoding,
+        rows: usize,
+        cols: usize,
+    ) -> Self {
+        let (name, format) = (name.into(), encoding.format());
+        Self {
+            name,
+            bytes,
+            encoding,
+            rows,
+            cols,
+            format,
+            scaling: Scaling::None,
+            interleaved: None,
+        }
+    }
+
+    pub(crate) fn scaled(self, factor: f32) -> Self {
+        let factor = match self.scaling {
+            Scaling::Whole(earlier) => earlier * factor,
+            _ => factor,
+        };
+        // Other formats would have to round the product to f16.
+        let format = self
+            .format
+            .filter(|format| matches!(format, Format::Ternary { .. }));
+        Self {
+            scaling: Scaling::Whole(factor),
+            format,
+            ..self
+        }
+    }
+
+    pub(crate) fn with_scales(self, table: Bytes, group: Option<usize>) -> Self {
+        Self {
+            scaling: Scaling::Table(table),
+            format: Some(Format::Ternary { group }),
+            ..self
+        }
+    }
+
+    pub(crate) fn with_interleaving(self, head_dim: Option<usize>) -> Self {
+        Self {
+            interleaved: head_dim,
+            ..self
+        }
+    }
+
+    /// The name in the file.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    /// The bytes that the weights and their scales take in the file.
+    pub fn stored_bytes(&self) -> usize {
+        self.bytes.len()
+            + match &self.scaling {
+                Scaling::None | Scaling::Masters(_) => 0,
+                Scaling::Whole(_) => size_of::<f32>(),
+                Scaling::Table(table) => table.len(),
+            }
+    }
+
+    /// The format that [`Tensor::read_codes`] gives, if the values fit one.
+    pub fn format(&self) -> Option<Format> {
+        self.format
+    }
+
+    pub(crate) fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.rows * self.cols
+    }
+
+    /// Rows in one piece of parallel work.
+    pub(crate) fn piece_rows(&self) -> usize {
+        PIECE_WEIGHTS.div_ceil(self.cols)
+    }
+
+    /// Writes a row's exact values, whatever its type.
+    pub fn read_floats(&self, row: usize, out: &mut [f32]) {
+        assert!(row < self.rows && out.len() == self.cols);
+        let row = self.stored_row(row);
+        match self.format.or(self.encoding.format()) {
+            Some(format) => {
+                let mut coded = CodedRow::new(format, self.cols);
+                self.decode(row, format, &mut coded);
+                coded.dequantize(format, out);
+            }
+            None => decode::floats(self.encoding, self.row_bytes(row), out),
+        }
+        match self.scaling {
+            Scaling::Whole(factor) => out.iter_mut().for_each(|value| *value *= factor),
+            Scaling::Masters(scale) => {
+                // Halves round to even, so exactly a half becomes zero.
+                let inverse = 1.0 / scale;
+                for value in out {
+                    let survives = (*value * inverse).abs() > 0.5;
+                    *value = if survives {
+                        scale.copysign(*value)
+                    } else {
+                        0.0
+                    };
+                }
+            }
+            Scaling::None | Scaling::Table(_) => {}
+        }
+    }
+
+    /// Fills a row that `CodedRow::new(format, cols)` made.
+    ///
+    /// # Panics
+    /// If the tensor has no format.
+    pub fn read_codes(&self, row: usize, out: &mut CodedRow) {
+        assert!(row < self.rows);
+        let format = self.format.expect("only a tensor with a format has codes");
+        self.decode(self.stored_row(row), format, out);
+        if let Scaling::Whole(factor) = self.scaling {
+            out.scales.iter_mut().for_each(|scale| *scale *= factor);
+        }
+    }
+
+    /// Takes the tensor's pages out of the resident set. It can still be read.
+    pub fn release(&self) {
+        self.bytes.release();
+        if let Scaling::Table(table) = &self.scaling {
+            table.release();
+        }
+    }
+
+    pub(crate) fn expect_lookups(&self) {
+        self.bytes.expect_lookups();
+    }
+
+    fn stored_row(&self, row: usize) -> usize {
+        self.interleaved
+            .map_or(row, |head_dim| interleave(row, head_dim))
+    }
+
+    fn row_bytes(&self, row: usize) -> &[u8] {
+        let len = self.encoding.row_bytes(self.cols);
+        &self.bytes[row * len..][..len]
+    }
+
+    fn decode(&self, row: usize, format: Format, out: &mut CodedRow) {
+        let Some(Format::Ternary { group: block }) = self.encoding.format() else {
+            return blocks::codes(self.encoding, self.row_bytes(row), out);
+        };
+        trits::codes(self.encoding, &self.bytes, row, &mut out.codes[..self.cols]);
+        if format == Format::Q4 {
+            out.codes[..self.cols]
+                .iter_mut()
+                .for_each(|code| *code += format.zero_code() - 1);
+        }
+        match (block, &self.scaling) {
+            (Some(block), _) => {
+                let (bytes, block_bytes) = (self.row_bytes(row), self.encoding.block().1);
+                let repeats = (block / format.scale_span(self.cols)).max(1);
+                for (scales, block) in out
+                    .scales
+                    .chunks_mut(repeats)
+                    .zip(bytes.chunks(block_bytes))
+                {
+                    scales.fill(trits::split_block(self.encoding, block).0);
+                }
+            }
+            (None, Scaling::Table(table)) => {
+                let len = size_of_val(&out.scales[..]);
+                decode::floats(Encoding::F32, &table[row * len..][..len], &mut out.scales);
+            }
+            (None, _) => out.scales.fill(1.0),
+        }
+    }
+
+    /// Reads a ternary tensor through, to refuse illegal codes and to settle its format.
+    pub(crate) fn survey(mut self, team: &Team) -> Result<Self> {
+        let Some(Format::Ternary { group }) = self.format else {
+            return Ok(self);
+        };
+        let (encoding, row_bytes) = (self.encoding, self.encoding.row_bytes(self.cols));
+        let block_bytes = encoding.block().1;
+        let pieces: Vec<_> = self.bytes.chunks(self.piece_rows() * row_bytes).collect();
+        let any = |test: &(dyn Fn(&[u8]) -> bool + Sync)| {
+            team.map(pieces.len(), |piece| test(pieces[piece]))
+                .contains(&true)
+        };
+        let in_blocks = |test: &(dyn Fn(f32, &[u8]) -> bool + Sync)| {
+            any(&|piece| {
+                let mut blocks = piece
+                    .chunks(block_bytes)
+                    .map(|block| trits::split_block(encoding, block));
+                blocks.any(|(scale, codes)| test(scale, codes))
+            })
+        };
+        let beyond_ternary = match encoding {
+            // A row's last byte may hold anything in its padding.
+            Encoding::Trit5 => any(&|piece| {
+                let largest = |row: &[u8]| row[..self.cols / 5].iter().fold(0, |a, &b| b.max(a));
+                piece
+                    .chunks(row_bytes)
+                    .any(|row| largest(row) > trits::MAX_TRIT5)
+            }),
+            Encoding::Trit8 => {
+                any(&|piece| piece.iter().fold(0, |a, b| b.wrapping_add(1).max(a)) > 2)
+            }
+            Encoding::BitNet2 | Encoding::I2_S => any(&trits::has_code_3),
+            Encoding::TQ1_0 | Encoding::Q1_0 => false,
+            _ => in_blocks(&|_, codes| trits::has_code_3(codes)),
+        };
+        if beyond_ternary {
+            self.format = match (encoding, &self.scaling) {
+                (Encoding::Trit5 | Encoding::Trit8 | Encoding::BitNet2, _) => {
+                    let found = "codes that stand for none of -1, 0 and 1";
+                    return Err(Error::BadValues {
+                        name: self.name().into(),
+                        found,
+                    });
+                }
+                (_, Scaling::None) => Some(Format::Q4),
+                _ => None,
+            };
+        } else if group.is_some() {
+            // A BitNet matrix repeats its one scale in every block.
+            let first = trits::split_block(encoding, &self.bytes[..block_bytes]).0;
+            if !in_blocks(&|scale, _| scale != first) {
+                self.format = Some(Format::Ternary { group: None });
+            }
+        }
+        Ok(self)
+    }
+
+    /// Takes the values as BitNet's master weights, whose scale is their mean magnitude.
+    pub(crate) fn ternarized(self, team: &Team) -> Result<Self> {
+        let step = self.piece_rows();
+        let sums = team.map(self.rows.div_ceil(step), |piece| {
+            let mut values = vec![0.0; self.cols.next_multiple_of(8)];
+            let mut lanes = [0.0; 8];
+            for row in (piece * step..self.rows).take(step) {
+                self.read_floats(row, &mut values[..self.cols]);
+                for values in values.as_chunks::<8>().0 {
+                    for (lane, value) in lanes.iter_mut().zip(values) {
+                        *lane += f64::from(value.abs());
+                    }
+                }
+            }
+            lanes.iter().sum::<f64>()
+        });
+        let mean = (sums.iter().sum::<f64>() / self.len() as f64) as f32;
+        if !mean.is_finite() {
+            return Err(Error::not_finite(&self.name));
+        }
+        Ok(Self {
+            scaling: Scaling::Masters(mean.max(MASTER_FLOOR)),
+            ..self
+        })
+    }
+}
+
+/// Where a Llama GGUF file keeps a row of Q or K: it puts the pairs that RoPE turns side by side.
+pub(crate) fn interleave(row: usize, head_dim: usize) -> usize {
+    let (within, half) = (row % head_dim, head_dim / 2);
+    row - within + within % half * 2 + within / half
+}
