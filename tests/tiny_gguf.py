@@ -1,0 +1,179 @@
+"""GGUF files of the tiny models, with matrices of any type."""
+
+from dataclasses import dataclass, replace
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType
+
+# For each type: its id, the weights and bytes in a block, and the offsets of its f16 scales.
+BLOCK_TYPES = {
+    "Q4_0": (2, 32, 18, [0]),
+    "Q4_1": (3, 32, 20, [0, 2]),
+    "Q5_0": (6, 32, 22, [0]),
+    "Q5_1": (7, 32, 24, [0, 2]),
+    "Q8_0": (8, 32, 34, [0]),
+    "IQ4_NL": (20, 32, 18, [0]),
+    "Q2_K": (10, 256, 84, [80, 82]),
+    "Q3_K": (11, 256, 110, [108]),
+    "Q4_K": (12, 256, 144, [0, 2]),
+    "Q5_K": (13, 256, 176, [0, 2]),
+    "Q6_K": (14, 256, 210, [208]),
+    "IQ4_XS": (23, 256, 136, [0]),
+    "TQ1_0": (34, 256, 54, [52]),
+    "TQ2_0": (35, 256, 66, [64]),
+    "Q1_0": (41, 128, 18, [0]),
+    "Q2_0": (42, 64, 18, [0]),
+    "Q2_0 of 128": (42, 128, 34, [0]),
+    "Q2_0 of 128 as 142": (142, 128, 34, [0]),
+}
+
+# What makes a type with two scales average zero, as the ratio of the second to the first.
+_SECOND_SCALE = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
+
+
+@dataclass(frozen=True)
+class Stored:
+    type_id: int
+    data: np.ndarray
+    values: np.ndarray
+    """What the data stands for."""
+
+
+@dataclass
+class Gguf:
+    architecture: str
+    keys: dict
+    """Without the architecture's prefix, unless they start with `tokenizer.`."""
+    tensors: dict[str, Stored]
+
+    def save(self, path, *, parts=1):
+        """Returns the file, or a list of the parts."""
+        per_part = -(-len(self.tensors) // parts) if parts > 1 else 0
+        writer = gguf.GGUFWriter(path, self.architecture, split_max_tensors=per_part)
+        for key, value in self.keys.items():
+            name = key if key.startswith("tokenizer.") else f"{self.architecture}.{key}"
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+        for name, tensor in self.tensors.items():
+            # As int8, the writer takes the shape and the type on trust.
+            data = np.ascontiguousarray(tensor.data).view(np.int8)
+            writer.add_tensor(name, data, raw_shape=tensor.values.shape, raw_dtype=tensor.type_id)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return writer.format_shard_names(path) if parts > 1 else path
+
+    def with_matrices(self, convert, *, tables=True):
+        """`convert(values)` gives each matrix anew."""
+        tensors = {
+            name: convert(tensor.values)
+            if tensor.values.ndim == 2 and (tables or name.startswith("blk."))
+            else tensor
+            for name, tensor in self.tensors.items()
+        }
+        return replace(self, tensors=tensors)
+
+
+def from_tiny(tiny, architecture) -> Gguf:
+    """The oracle's weights in F32, under GGUF's conventions."""
+    config = tiny.oracle.config
+    layers, heads = config.num_hidden_layers, config.num_attention_heads
+    family = "bitnet" if architecture.startswith("bitnet") else architecture
+    arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    names = gguf.get_tensor_name_map(arch, layers)
+    state = {name: tensor.numpy() for name, tensor in tiny.oracle.state_dict().items()}
+    head_dim = len(state["model.layers.0.self_attn.q_proj.weight"]) // heads
+    if config.tie_word_embeddings:
+        del state["lm_head.weight"]
+    tensors = {}
+    for name, values in state.items():
+        if family == "llama" and ("q_proj" in name or "k_proj" in name):
+            halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if family == "gemma3" and name.endswith("norm.weight"):
+            values = values + 1
+        name = name.replace("attn_sub_norm", "inner_attn_ln")
+        name = name.replace("ffn_sub_norm", "ffn_layernorm")
+        name = name.replace("layer_scalar", "layer_scalar.weight")
+        tensors[names.get_name(name, (".weight", ".bias"))] = quantized(values, "F32")
+
+    text = tiny.config.get("text_config", tiny.config)
+    keys = {
+        "block_count": layers,
+        "context_length": text["max_position_embeddings"],
+        "embedding_length": text["hidden_size"],
+        "feed_forward_length": text["intermediate_size"],
+        "attention.head_count": heads,
+        "attention.head_count_kv": text["num_key_value_heads"],
+        "attention.key_length": head_dim,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(text.get("rope_theta", 1e6)),
+    }
+    if text.get("sliding_window") and text.get("use_sliding_window", True):
+        keys["attention.sliding_window"] = text["sliding_window"]
+    if family == "gemma3":
+        keys["attention.sliding_window_pattern"] = text["sliding_window_pattern"]
+        keys["attention.scale"] = text["query_pre_attn_scalar"] ** -0.5
+        if scaling := text["rope_scaling"]:
+            keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": scaling["factor"]}
+    elif family == "gemma4":
+        keys |= {
+            "attention.key_length": text["global_head_dim"],
+            "attention.key_length_swa": head_dim,
+            "attention.sliding_window_pattern": ["sliding" in kind for kind in text["layer_types"]],
+            "attention.shared_kv_layers": text["num_kv_shared_layers"],
+            "embedding_length_per_layer_input": text["hidden_size_per_layer_input"],
+            "final_logit_softcapping": text["final_logit_softcapping"],
+        }
+        pairs = np.arange(text["global_head_dim"] // 2)
+        divisors = np.where(pairs < len(pairs) // 4, 1, 1e30)
+        tensors["rope_freqs.weight"] = quantized(divisors, "F32")
+    elif text["rope_scaling"]:
+        plain = text["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
+        divisors = plain / tiny.oracle.model.rotary_emb.inv_freq.numpy()
+        tensors["rope_freqs.weight"] = quantized(divisors, "F32")
+    return Gguf(architecture, keys, tensors)
+
+
+def quantized(values, name) -> Stored:
+    """In one of the types that the `gguf` package can write."""
+    kind = GGMLQuantizationType[name]
+    data = gguf.quants.quantize(values.astype(np.float32), kind)
+    return Stored(kind.value, data, gguf.quants.dequantize(data, kind))
+
+
+def i2_s(codes, scale) -> Stored:
+    planes = codes.astype(np.uint8).reshape(-1, 4, 32) << np.uint8([[6], [4], [2], [0]])
+    trailer = np.float32([scale] + [0] * 7).view(np.uint8)
+    data = np.concatenate([planes.sum(1, dtype=np.uint8).ravel(), trailer])
+    return Stored(36, data, (codes.astype(np.float32) - 1) * np.float32(scale))
+
+
+def ternary_as_i2_s(values) -> Stored:
+    return i2_s(np.sign(values) + 1, np.abs(values).max())
+
+
+def random_like(values, name, rng, *, code_3=False) -> Stored:
+    """Random data of a type, with about the size of `values`. Code 3 is twice a ternary scale."""
+    if name in ("F32", "F16", "BF16"):
+        return quantized(values, name)
+    if name == "I2_S":
+        return i2_s(rng.integers(0, 3 + code_3, values.shape), values.std())
+    type_id, weights, size, offsets = BLOCK_TYPES[name]
+    blocks = rng.integers(0, 256, (values.size // weights, size), np.uint8)
+    if name.startswith(("TQ2_0", "Q2_0")) and not code_3:
+        blocks &= ~(blocks >> 1 & 0x55)
+
+    def decode(scales):
+        for offset, ratio in zip(offsets, (1, _SECOND_SCALE.get(name)), strict=False):
+            blocks[:, offset : offset + 2] = (scales * ratio).astype(np.float16).view(np.uint8)
+        if type_id < 41:
+            return gguf.quants.dequantize(blocks, GGMLQuantizationType(type_id))
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+        codes = 2 * bits if name == "Q1_0" else bits[:, 0::2] + 2 * bits[:, 1::2]
+        return (codes - 1) * blocks[:, :2].copy().view(np.float16)
+
+    scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
+    decoded = decode(scales * values.std() / decode(scales).std())
+    return Stored(type_id, blocks, decoded.reshape(values.shape))
