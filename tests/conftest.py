@@ -1,9 +1,14 @@
+import lzma
 import os
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-from citric_rs import hub
+import citric_rs
+import scripted
+from citric_rs import _core, hub
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -29,3 +34,36 @@ def shared():
 def smollm_135m(citric_cache):
     """The folder of the smallest real chat model, downloaded on first use."""
     return hub.resolve("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smollm(smollm_135m):
+    """That model, loaded with the default options."""
+    with citric_rs.load(smollm_135m) as llm:
+        yield llm
+
+
+@pytest.fixture
+def saying(tmp_path_factory):
+    """Loads a model that replies with the given tokens; see `scripted.write`."""
+    with ExitStack() as stack:
+
+        def load(reply, **settings):
+            folder = scripted.write(tmp_path_factory.mktemp("scripted"), reply, **settings)
+            return stack.enter_context(citric_rs.load(folder, threads=1))
+
+        yield load
+
+
+@pytest.fixture(scope="session")
+def vocabulary(shared, tmp_path_factory):
+    """Gives the GGUF metadata of a published vocabulary, by name."""
+
+    @cache
+    def read(name):
+        packed = shared / "data" / "vocab" / f"ggml-vocab-{name}.gguf.xz"
+        file = tmp_path_factory.mktemp("vocab") / "vocab.gguf"
+        file.write_bytes(lzma.decompress(packed.read_bytes()))
+        return _core.gguf_metadata(file)
+
+    return read

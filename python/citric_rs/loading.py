@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from citric_rs import _core, environment, hub, progress, seeds, templates
 from citric_rs.errors import ModelError
 from citric_rs.llm import LLM
-from citric_rs.params import integer
+from citric_rs.params import flag, integer
 
 if TYPE_CHECKING:
     from citric_rs.tokenizer import Tokenizer
@@ -56,9 +57,33 @@ def load(
     """
     if checkpoint is not None:
         raise ModelError("QTEA checkpoints are not supported by this version; leave it out")
-    threads = environment.threads() if threads is None else integer("threads", threads)
+    options = {
+        "weights": weights,
+        "head": head,
+        "kv": kv,
+        "kv_budget": kv_budget,
+        "prefix_cache": prefix_cache,
+        "threads": environment.threads() if threads is None else threads,
+        "context": context,
+        "sketch_candidates": sketch_candidates,
+    }
+    for name in ("kv_budget", "threads", "context", "sketch_candidates"):
+        if options[name] is not None:
+            options[name] = integer(name, options[name])
+    flag("prefix_cache", prefix_cache)
+
     path = hub.resolve(model, revision)
+    llm = _open(path, options, chat_template, pre_tokenizer)
+    _return_freed_memory()
+    logger.info("loaded %s: %s", path, llm.info)
+    return llm
+
+
+def _open(
+    path: Path, options: dict[str, Any], chat_template: str | None, pre_tokenizer: str | None
+) -> LLM:
     source = _core.Checkpoint(path)
+    config = source.config()
 
     # The engine loads without the GIL, which leaves it to the tokenizer.
     with ThreadPoolExecutor(1, "citric-tokenizer") as executor, progress.bars() as report:
@@ -67,31 +92,21 @@ def load(
         def seed_prompts() -> list[list[int]]:
             tokenizer, template = text.result()
             prompts = [] if tokenizer is None else seeds.prompts(tokenizer, template)
-            return [ids for ids in prompts if max(ids) < source.config()["vocab_size"]]
+            return [ids for ids in prompts if max(ids) < config["vocab_size"]]
 
         engine = _core.Engine(
             source,
             cache_dir=environment.cache_dir(),
-            weights=weights,
-            head=head,
-            kv=kv,
-            kv_budget=kv_budget,
-            prefix_cache=prefix_cache,
-            threads=threads,
-            context=context,
-            sketch_candidates=sketch_candidates,
             seed_prompts=seed_prompts,
             progress=report,
+            **options,
         )
         try:
             tokenizer, template = text.result()
         except BaseException:
             engine.close()
             raise
-
-    llm = LLM(engine, tokenizer, chat_template or template, source.config()["stop_tokens"])
-    logger.info("loaded %s: %s", path, llm.info)
-    return llm
+    return LLM(engine, tokenizer, chat_template or template, config["stop_tokens"])
 
 
 def _load_tokenizer(
@@ -112,3 +127,11 @@ def _load_tokenizer(
     if found is None:
         return None, None
     return found, templates.choose(found, (metadata or {}).get("general.architecture", ""))
+
+
+def _return_freed_memory() -> None:
+    """Parsing Gemma's tokenizer frees 200 MB in small pieces, which glibc would keep."""
+    with suppress(ImportError, OSError, AttributeError, TypeError):  # Some other C library.
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(0)

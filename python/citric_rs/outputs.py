@@ -39,6 +39,8 @@ class Info(_Record):
     """Of weights and head, read by one decode step."""
     weight_bytes: int
     parameters: int
+    matrix_weights: int
+    """The weights of the decoder's matrices: no embedding, no head."""
 
 
 @dataclass(frozen=True)

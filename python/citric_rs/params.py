@@ -59,7 +59,7 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _flag(name: str, value: Any) -> bool:
+def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise RequestError(f"{name} must be True or False, not {value!r}")
     return value
@@ -104,7 +104,7 @@ _CONVERTERS: dict[str, Any] = {
     "logit_bias": _biases,
     "seed": integer,
     "stop": _strings,
-    "ignore_eos": _flag,
+    "ignore_eos": flag,
     "logprobs": integer,
     "speculate": _draft_length,
     "template_args": _variables,

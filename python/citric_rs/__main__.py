@@ -1,0 +1,3 @@
+from citric_rs.cli import main
+
+main(prog_name="citric")

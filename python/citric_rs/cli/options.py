@@ -1,0 +1,87 @@
+"""The flags that several commands share."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+import citric_rs
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Callback = Callable[..., None]
+
+
+@dataclass
+class ModelChoice:
+    """What `-m` and the load flags ask for."""
+
+    name: str | None
+    options: dict[str, Any]
+    """Keyword arguments of `load`; only those that the user gave."""
+
+    def with_argument(self, name: str | None) -> "ModelChoice":
+        """Takes the model from a positional argument, if there is one."""
+        if name is not None and self.name not in (None, name):
+            raise click.UsageError(f"two models were given: {name} and -m {self.name}")
+        return self if name is None else ModelChoice(name, self.options)
+
+    @property
+    def model(self) -> str:
+        return DEFAULT_MODEL if self.name is None else self.name
+
+    def load(self, **defaults: Any) -> citric_rs.LLM:
+        return citric_rs.load(self.model, **(defaults | self.options))
+
+
+def _byte_count(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())
+    if match is None:
+        raise ValueError(f"{text!r} is no size; write one like 500MB or 2GiB")
+    power = "KMGT".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+_LOAD_FLAGS: dict[str, Any] = {
+    "--weights": {
+        "type": click.Choice(["auto", "q4", "q8", "f32"]),
+        "help": "What float weights become.",
+    },
+    "--head": {"type": click.Choice(["auto", "sketch", "exact"]), "help": "The vocabulary head."},
+    "--kv": {"type": click.Choice(["auto", "int8", "f16"]), "help": "The KV cache's type."},
+    "--kv-budget": {"type": _byte_count, "metavar": "SIZE", "help": "The KV cache's limit."},
+    "--threads": {"type": click.IntRange(1), "metavar": "N", "help": "Default: physical cores."},
+    "--context": {"type": click.IntRange(1), "metavar": "N", "help": "Default: the model's own."},
+    "--revision": {"help": "A branch, tag or commit on the hub."},
+    "--pre-tokenizer": {"metavar": "NAME", "help": "Overrides a GGUF file's tokenizer.ggml.pre."},
+}
+
+
+def model_options(command: Callback) -> Callback:
+    """Adds `-m` and the load flags, and passes them on as one `choice`."""
+
+    @functools.wraps(command)
+    def gather(model: str | None, **arguments: Any) -> None:
+        flags = {name: arguments.pop(name) for name in map(_parameter_name, _LOAD_FLAGS)}
+        command(choice=ModelChoice(model, given(flags)), **arguments)
+
+    decorated: Callback = gather
+    for flag, settings in reversed(_LOAD_FLAGS.items()):
+        decorated = click.option(flag, **settings)(decorated)
+    model_help = f"A hub name, owner/repo:file.gguf, path or alias. Default: {DEFAULT_MODEL}."
+    return click.option("-m", "--model", metavar="MODEL", help=model_help)(decorated)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """Drops the flags that were left out, so that the library's own defaults apply."""
+    return {name: value for name, value in values.items() if value not in (None, ())}
+
+
+def _parameter_name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")

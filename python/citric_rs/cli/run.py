@@ -1,0 +1,212 @@
+"""`citric run`: stream an answer, or chat."""
+
+import json
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from citric_rs import LLM, ContextOverflowError, RequestError
+from citric_rs.cli import report
+from citric_rs.cli.options import Callback, ModelChoice, given, model_options
+from citric_rs.llm import Prompt
+from citric_rs.params import Params
+
+# Beside a PROMPT, standard input may be a pipe that was merely inherited and never closes.
+_PIPE_WAIT_SECONDS = 1.0
+
+
+def _draft_length(text: str) -> int | str:
+    if text != "auto" and not text.isdecimal():
+        raise ValueError(f"{text!r} is neither auto nor a number of tokens")
+    return text if text == "auto" else int(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise ValueError(f"{text!r} is not a JSON object")
+
+
+def _biases(text: str) -> dict[int, float]:
+    return {int(token): bias for token, bias in _json_object(text).items()}
+
+
+def _parameter(*flags: str, **settings: Any) -> Callable[[Callback], Callback]:
+    """A flag for a field of `Params`, which keeps the default."""
+    name = flags[0].removeprefix("--").replace("-", "_")
+    if (default := getattr(Params, name)) not in (None, ()):
+        settings["help"] = f"{settings.get('help', '')} Default: {default}.".lstrip()
+    return click.option(*flags, name, **settings)
+
+
+@click.command(short_help="Stream an answer, or chat.")
+@click.argument("words", metavar="[PROMPT]", nargs=-1)
+@model_options
+@click.option("-i", "--interactive", is_flag=True, help="Chat, with history.")
+@click.option("--system", help="A system message.")
+@click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
+@click.option("-q", "--quiet", is_flag=True, help="No load or speed lines.")
+@_parameter("--max-tokens", "-n", type=int)
+@_parameter("--temperature", "--temp", "-t", type=float, help="0 is greedy.")
+@_parameter("--top-k", type=int, help="0 is off.")
+@_parameter("--top-p", type=float)
+@_parameter("--min-p", type=float)
+@_parameter("--repetition-penalty", "--rep", type=float)
+@_parameter("--presence-penalty", type=float)
+@_parameter("--frequency-penalty", type=float)
+@_parameter("--logit-bias", type=_biases, metavar="JSON", help='Such as {"198": -5}.')
+@_parameter("--seed", type=int)
+@_parameter("--stop", multiple=True, help="End before this text. May be repeated.")
+@click.option("--ignore-eos", is_flag=True, help="Carry on past end tokens.")
+@_parameter("--logprobs", type=int, metavar="N", help="Log each token and N rivals to stderr.")
+@_parameter("--speculate", "--spec", type=_draft_length, metavar="N", help="0 is off.")
+@_parameter("--template-args", type=_json_object, metavar="JSON", help="Template variables.")
+@click.option("--fast", is_flag=True, help="The same as --head sketch.")
+@click.option("--check", is_flag=True, help="The same as `citric check`.")
+@click.option("--bench", is_flag=True, help="Print Citric's six lines of timings.")
+def run(
+    choice: ModelChoice,
+    words: tuple[str, ...],
+    interactive: bool,
+    system: str | None,
+    raw: bool,
+    quiet: bool,
+    fast: bool,
+    check: bool,
+    bench: bool,
+    **flags: Any,
+) -> None:
+    """Streams the answer to PROMPT, to piped standard input, or to both.
+
+    Piped text follows PROMPT. End PROMPT with a lone - to wait for a pipe that is slow to start.
+    """
+    if fast and choice.options.setdefault("head", "sketch") != "sketch":
+        raise click.UsageError("--fast means --head sketch; give only one of the two")
+    if check or bench:
+        if words or interactive:
+            raise click.UsageError("--check and --bench take no prompt")
+        return _measure(choice, check=check, bench=bench)
+
+    prompt = _prompt(words, read_pipe=not interactive)
+    if not prompt.strip() and not interactive:
+        raise click.UsageError("the prompt is empty; give one, pipe one in, or chat with -i")
+    params = given(flags)
+
+    start = time.perf_counter()
+    with choice.load() as llm:
+        if not quiet:
+            report.note(
+                f"[citric] {Path(choice.model).name} on the {llm.info.architecture} engine, "
+                f"loaded in {time.perf_counter() - start:.1f}s"
+            )
+        raw = raw or llm.chat_template is None
+        if raw and system is not None:
+            raise click.UsageError("--system needs a chat template, and none is in use")
+        conversation = _Conversation(llm, params, system=system, raw=raw, quiet=quiet)
+        if prompt:
+            conversation.answer(prompt)
+        if interactive:
+            conversation.chat()
+
+
+def _measure(choice: ModelChoice, *, check: bool, bench: bool) -> None:
+    from citric_rs.cli.bench import print_citric_rows
+    from citric_rs.cli.check import run_checks
+
+    if check:
+        run_checks(choice, as_json=False)
+    if bench:
+        print_citric_rows(choice)
+
+
+def _prompt(words: tuple[str, ...], *, read_pipe: bool) -> str:
+    wait = words[-1:] == ("-",)
+    typed = " ".join(words[:-1] if wait else words)
+    if not wait and (not read_pipe or sys.stdin is None or sys.stdin.isatty()):
+        return typed
+    if typed and not wait and not _input_is_ready():
+        report.note("[citric] standard input is silent and was not read; end with - to wait for it")
+        return typed
+    try:
+        piped = sys.stdin.buffer.read().decode("utf-8-sig").removesuffix("\n")
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"standard input is not UTF-8 at byte {error.start}; convert it first"
+        ) from None
+    return "\n\n".join(filter(None, [typed, piped]))
+
+
+def _input_is_ready() -> bool:
+    try:
+        return bool(select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0])
+    except (OSError, ValueError):  # Not a descriptor, so nothing to block on.
+        return True
+
+
+class _Conversation:
+    """The turns so far. Raw text has no turns: each prompt stands alone."""
+
+    def __init__(
+        self, llm: LLM, params: dict[str, Any], *, system: str | None, raw: bool, quiet: bool
+    ) -> None:
+        self._llm = llm
+        self._params = params
+        self._raw = raw
+        self._quiet = quiet
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._history = list(self._opening)
+
+    def chat(self) -> None:
+        if not self._quiet:
+            report.note("[citric] Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D quits")
+        for line in _typed_lines():
+            if line.strip() == "/clear":
+                self._history = list(self._opening)
+            elif line.strip():
+                try:
+                    self.answer(line)
+                except KeyboardInterrupt:
+                    click.echo()
+                except ContextOverflowError as error:
+                    click.echo(f"Error: {error}. Type /clear to start afresh.", err=True)
+
+    def answer(self, text: str) -> None:
+        turn = {"role": "user", "content": text}
+        prompt: Prompt = text if self._raw else [*self._history, turn]
+        start = time.perf_counter()
+        pieces = []
+        with closing(self._llm.stream(prompt, **self._params)) as chunks:
+            for chunk in chunks:
+                sys.stdout.write(chunk.text)
+                sys.stdout.flush()
+                pieces.append(chunk.text)
+                for entry in chunk.logprobs or ():
+                    rivals = "".join(f" {token}({logprob:.3f})" for token, logprob in entry.top)
+                    report.note(f"[citric] {entry.token_id}({entry.logprob:.3f}) |{rivals}")
+        click.echo()
+        self._history += [turn, {"role": "assistant", "content": "".join(pieces)}]
+        if chunk.stats and not self._quiet:
+            tokens = chunk.stats.generated_tokens
+            rate = tokens / (time.perf_counter() - start)
+            timing = report.timing_line([chunk.stats])
+            report.note(f"[citric] {tokens} tokens, {rate:.0f} tok/s wall | {timing}")
+
+
+def _typed_lines() -> Iterator[str]:
+    on_screen = sys.stdin.isatty() and sys.stdout.isatty()
+    if on_screen:
+        with suppress(ImportError):
+            import readline  # noqa: F401  Gives `input` line editing.
+    with suppress(EOFError):
+        while True:
+            if not on_screen:
+                click.echo("> ", nl=False, err=True)
+            yield input("> " if on_screen else "")
+    click.echo(err=True)

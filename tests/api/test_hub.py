@@ -1,0 +1,195 @@
+"""Names to files, against a mock of the hub on loopback.
+
+The hub client reads its variables once, so each look-up runs in a process of its own.
+"""
+
+import hashlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from citric_rs import ModelError, hub
+
+COMMIT = "c" * 40
+INDEX = json.dumps({"weight_map": {"a": "m-1.safetensors", "b": "m-2.safetensors"}})
+REPOS = {
+    "own/plain": ["config.json", "tokenizer.json", "model.safetensors", "model.bin", "onnx/m.onnx"],
+    "own/split": ["model.safetensors.index.json", *(f"m-{n}.safetensors" for n in range(1, 4))],
+    "own/quants": ["f16.gguf", "q/m-00001-of-00002.gguf", "q/m-00002-of-00002.gguf"],
+    "own/gated": ["config.json", "model.safetensors"],
+    hub.ALIASES["gemma3t"][0]: ["model-ternary.safetensors", "model-trit5.safetensors"],
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/?]+)(?:/revision/([^?]+))?\??", self.path)
+        repo, revision, *file = (
+            listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path)
+        ).groups()
+        if repo not in REPOS:
+            self.answer(404, "RepoNotFound")
+        elif revision not in (None, "main", COMMIT):
+            self.answer(404, "RevisionNotFound")
+        elif listing:
+            siblings = [{"rfilename": name} for name in REPOS[repo]]
+            self.answer(200, body=json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}))
+        elif repo == "own/gated" and self.headers["Authorization"] != "Bearer made-up":
+            self.answer(401, "GatedRepo")
+        else:
+            self.answer(200, body=INDEX if file[0].endswith("index.json") else file[0])
+
+    do_HEAD = do_GET
+
+    def answer(self, status, error=None, body=""):
+        self.send_response(status)
+        if error:
+            self.send_header("X-Error-Code", error)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def no_network():
+    """Variables that point the client at a port of ours where nothing listens."""
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        yield {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+
+
+@pytest.fixture
+def resolve(server, tmp_path):
+    script = (
+        "import sys; from citric_rs import ModelError, hub\n"
+        "try: print(hub.resolve(*sys.argv[1:]))\n"
+        "except ModelError as error: sys.exit(f'ModelError: {error}')"
+    )
+
+    def run(*arguments, **variables):
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "CITRIC_CACHE": str(tmp_path / "citric"),
+        }
+        command = [sys.executable, "-c", script, *arguments]
+        result = subprocess.run(command, env=env | variables, capture_output=True, text=True)
+        if result.stderr.startswith("ModelError"):
+            raise ModelError(result.stderr)
+        assert result.stderr == ""  # No progress bars off a terminal.
+        return Path(result.stdout.strip())
+
+    return run
+
+
+def files(folder):
+    return sorted(file.name for file in folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("own/plain", ["config.json", "model.safetensors", "tokenizer.json"]),
+        ("own/split", ["m-1.safetensors", "m-2.safetensors", "model.safetensors.index.json"]),
+        ("gemma3t", ["model-trit5.safetensors"]),
+    ],
+)
+def test_only_the_needed_files_are_downloaded(resolve, name, expected):
+    assert files(resolve(name)) == expected
+
+
+def test_any_part_of_a_split_gguf_brings_all(resolve):
+    first = resolve("own/quants:q/m-00002-of-00002.gguf")
+    assert first.read_text() == "q/m-00001-of-00002.gguf"
+    assert files(first.parent) == ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]
+    assert files(first.parents[1]) == ["q"]
+
+
+def test_a_second_start_asks_the_hub_nothing(resolve, server):
+    folder = resolve("own/plain")
+    server.requests.clear()
+    assert resolve("own/plain") == folder
+    assert server.requests == []
+    assert resolve("own/plain", "main") == folder
+    assert server.requests != []
+
+
+def test_a_deleted_file_is_downloaded_again(resolve):
+    (resolve("own/plain") / "tokenizer.json").unlink()
+    assert "tokenizer.json" in files(resolve("own/plain"))
+
+
+def test_a_model_cached_by_another_program_works_without_network(resolve, no_network, tmp_path):
+    folder = resolve("own/split")
+    elsewhere = {"CITRIC_CACHE": str(tmp_path / "other")}
+    assert resolve("own/split", **elsewhere, **no_network) == folder
+    assert resolve("own/split", **elsewhere, HF_HUB_OFFLINE="1") == folder
+    (folder / "m-2.safetensors").unlink()
+    with pytest.raises(ModelError, match=r"not in the cache.*network connection"):
+        resolve("own/split", **no_network)
+
+
+def test_a_gated_model_needs_a_token(resolve):
+    with pytest.raises(ModelError, match=r"own/gated is gated.*HF_TOKEN"):
+        resolve("own/gated")
+    assert files(resolve("own/gated", HF_TOKEN="made-up")) == REPOS["own/gated"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "cause"),
+    [
+        (["own/absent"], {}, "own/absent was not found on the hub"),
+        (["own/plain", "v9"], {}, "no revision 'v9'"),
+        (["own/plain"], {"HF_HUB_OFFLINE": "1"}, "not in the cache.*HF_HUB_OFFLINE"),
+        (["own/quants"], {}, "own/quants:FILE: f16.gguf"),
+        (["own/quants:q8.gguf"], {}, "no file q8.gguf.*f16.gguf"),
+    ],
+)
+def test_a_failure_names_its_cause(resolve, arguments, variables, cause):
+    with pytest.raises(ModelError, match=cause):
+        resolve(*arguments, **variables)
+
+
+@pytest.mark.parametrize("name", ["gemma5", "./absent", "/absent/model", "models/m.gguf", "a\0b"])
+def test_a_missing_path_is_not_sought_on_the_hub(name):
+    with pytest.raises(ModelError, match="no file or folder"):
+        hub.resolve(name)
+
+
+def test_local_paths_win_over_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, folder in [
+        ("own/plain", "own/plain"),
+        ("gemma", "gemma"),
+        ("gemma3t", "models/gemma-3-1b-it-ternary"),
+        ("gemma4", "models/gemma-4-E4B-it"),
+        ("bitnet", "models/bitnet-large"),
+    ]:
+        Path(folder).mkdir(parents=True)
+        assert hub.resolve(name) == Path(folder)
