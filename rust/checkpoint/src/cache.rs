@@ -1,6 +1,6 @@
 //! Files that can be made again: packed weights, and whatever else is slow to compute.
 //!
-//! Each is a safetensors file whose header opens with a checksum of all that follows. It is built
+//! Each is a safetensors file whose header opens with a checksum of all the rest. It is built
 //! under a lock and another name, then renamed, so a reader sees a whole file or none. One that is
 //! stale, damaged or of another version is simply built again, which is why nothing is synced.
 
@@ -26,7 +26,7 @@ const VERSION: &str = "1";
 
 const OPENING: &str = r#"{"__metadata__":{"checksum":""#;
 const CHECKSUM_AT: usize = size_of::<u64>() + OPENING.len();
-const CHECKED_FROM: usize = CHECKSUM_AT + 16;
+const CHECKSUM_END: usize = CHECKSUM_AT + 16;
 const CHECKSUM_PIECE_BYTES: usize = 1 << 20;
 
 /// Header room for each tensor, besides its name, and for the metadata.
@@ -130,7 +130,7 @@ impl<'a> Slot<'a> {
     fn load(&self, path: &Path, team: Option<&Team>) -> Option<Entries> {
         let file = Bytes::map(path).ok()?;
         let entries = self.entries(&file)?;
-        (file.get(CHECKSUM_AT..CHECKED_FROM)? == checksum(&file, team).as_bytes())
+        (file.get(CHECKSUM_AT..CHECKSUM_END)? == checksum(&file, team).as_bytes())
             .then_some(entries)
     }
 
@@ -172,9 +172,10 @@ impl Drop for Lock {
     }
 }
 
-/// The XXH3 of the XXH3s of each piece.
+/// The XXH3 of the XXH3s of each piece. The first piece is what comes before the checksum.
 fn checksum(file: &[u8], team: Option<&Team>) -> String {
-    let pieces: Vec<_> = file[CHECKED_FROM..].chunks(CHECKSUM_PIECE_BYTES).collect();
+    let mut pieces = vec![&file[..CHECKSUM_AT]];
+    pieces.extend(file[CHECKSUM_END..].chunks(CHECKSUM_PIECE_BYTES));
     let hash = |piece: usize| xxh3_64(pieces[piece]).to_le_bytes();
     let hashes = match team {
         Some(team) => team.map(pieces.len(), hash),
@@ -230,7 +231,7 @@ impl<'a> Writer<'a> {
     fn finish(self, path: &Path, team: Option<&Team>) -> io::Result<Bytes> {
         let tensors = serde_json::to_string(&self.declarations)?;
         let (placeholder, source) = (
-            "0".repeat(CHECKED_FROM - CHECKSUM_AT),
+            "0".repeat(CHECKSUM_END - CHECKSUM_AT),
             json!(self.slot.source),
         );
         let json = format!(
@@ -262,5 +263,80 @@ impl Drop for Writer<'_> {
     fn drop(&mut self) {
         // After `finish` there is nothing left under this name.
         let _ = fs::remove_file(self.slot.path("partial"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    /// Asks for a blob, and says whether it had to be built.
+    fn was_built(folder: &Path) -> bool {
+        let mut built = false;
+        let found = blob(folder, "blob", || {
+            built = true;
+            Ok::<_, Error>(vec![7; 100])
+        });
+        assert_eq!(*found.unwrap(), [7; 100]);
+        built
+    }
+
+    #[test]
+    fn a_change_to_any_part_of_the_file_is_noticed() {
+        let folder = tempfile::tempdir().unwrap();
+        assert!(was_built(folder.path()));
+        assert!(!was_built(folder.path()));
+        let path = folder.path().join("blob.safetensors");
+        let sound = fs::read(&path).unwrap();
+        for at in (0..200).chain([PAGE_BYTES - 1, PAGE_BYTES, sound.len() - 1]) {
+            let mut damaged = sound.clone();
+            damaged[at] ^= 1;
+            for bytes in [&damaged, &sound[..at]] {
+                fs::write(&path, bytes).unwrap();
+                assert!(was_built(folder.path()), "at byte {at}");
+            }
+        }
+    }
+
+    #[test]
+    fn rivals_build_once() {
+        let (folder, builds) = (tempfile::tempdir().unwrap(), AtomicUsize::new(0));
+        let build = || {
+            builds.fetch_add(1, Ordering::Relaxed);
+            thread::sleep(Duration::from_millis(50));
+            Ok::<_, Error>(vec![1, 2])
+        };
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| assert_eq!(*blob(folder.path(), "blob", build).unwrap(), [1, 2]));
+            }
+        });
+        assert_eq!(builds.into_inner(), 1);
+    }
+
+    #[test]
+    fn a_failed_build_leaves_only_the_lock() {
+        let folder = tempfile::tempdir().unwrap();
+        assert!(matches!(
+            blob(folder.path(), "blob", || Err(Error::Interrupted)),
+            Err(Error::Interrupted)
+        ));
+        let names: Vec<_> = fs::read_dir(&folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name())
+            .collect();
+        assert_eq!(names, ["blob.lock"]);
+        assert!(was_built(folder.path()));
+    }
+
+    #[test]
+    fn waiting_for_the_lock_can_be_interrupted() {
+        let folder = tempfile::tempdir().unwrap();
+        let slot = Slot::new(folder.path(), "blob", String::new());
+        let stop = |_: &str, _, _| ControlFlow::Break(());
+        let _held = slot.lock(&stop).unwrap();
+        assert!(matches!(slot.lock(&stop), Err(Error::Interrupted)));
     }
 }

@@ -25,6 +25,8 @@ mod safetensors;
 mod source;
 mod summary;
 mod tensor;
+#[cfg(test)]
+mod testing;
 mod weights;
 
 use std::ops::ControlFlow;

@@ -22,6 +22,8 @@ pub struct Summary {
     pub widened: Vec<String>,
     /// The matrices and the head in memory. Tables stay mapped and are not counted.
     pub memory_bytes: u64,
+    /// The head's part of that.
+    pub head_bytes: u64,
     /// Of the decoder's matrices once packed, scales included.
     pub bits_per_weight: f64,
 }
@@ -111,6 +113,7 @@ pub(crate) fn summarize(
             .collect(),
         types,
         memory_bytes: memory as u64,
+        head_bytes: memory_bytes(&stored.head, head_format) as u64,
         bits_per_weight: 8.0 * packed_bytes as f64 / weights as f64,
     }
 }

@@ -318,3 +318,107 @@ pub(crate) fn interleave(row: usize, head_dim: usize) -> usize {
     let (within, half) = (row % head_dim, head_dim / 2);
     row - within + within % half * 2 + within / half
 }
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+
+    use super::*;
+    use crate::testing::{coded_values_of, float_tensor, floats_of, mapped, on_team};
+
+    fn surveyed(bytes: &[u8], encoding: Encoding, rows: usize, cols: usize) -> Result<Tensor> {
+        on_team(|team| Tensor::new("t", mapped(bytes), encoding, rows, cols).survey(team))
+    }
+
+    fn q2_0(scale: f32, byte: u8) -> Vec<u8> {
+        [&f16::from_f32(scale).to_le_bytes()[..], &[byte; 16]].concat()
+    }
+
+    #[test]
+    fn trit5_restarts_each_row_and_ignores_padding() {
+        let bytes = [2 + 3 + 81 * 2, 254, 121, 0];
+        let tensor = surveyed(&bytes, Encoding::Trit5, 2, 6).unwrap().scaled(2.0);
+        let expected = [
+            2.0, 0.0, -2.0, -2.0, 2.0, 2.0, 0.0, 0.0, 0.0, 0.0, 0.0, -2.0,
+        ];
+        assert_eq!(floats_of(&tensor), expected);
+        assert_eq!(coded_values_of(&tensor), expected);
+    }
+
+    #[test]
+    fn one_bitnet_byte_serves_four_distant_rows() {
+        let tensor = surveyed(&[0b10_01_00_10, 0b01_10_10_00], Encoding::BitNet2, 8, 1).unwrap();
+        assert_eq!(
+            coded_values_of(&tensor),
+            [1.0, -1.0, -1.0, 1.0, 0.0, 1.0, 1.0, 0.0]
+        );
+    }
+
+    #[test]
+    fn i2_s_runs_cross_rows() {
+        let tensor = surveyed(&[0b00_01_10_01; 32], Encoding::I2_S, 4, 32).unwrap();
+        assert_eq!(
+            coded_values_of(&tensor),
+            [[-1.0; 32], [0.0; 32], [1.0; 32], [0.0; 32]].as_flattened()
+        );
+    }
+
+    #[test]
+    fn illegal_codes_are_refused() {
+        for (byte, encoding, rows, cols) in [
+            (243, Encoding::Trit5, 1, 5),
+            (2, Encoding::Trit8, 1, 1),
+            (254, Encoding::Trit8, 1, 1),
+            (0b1100, Encoding::BitNet2, 4, 1),
+        ] {
+            assert!(matches!(
+                surveyed(&[byte], encoding, rows, cols),
+                Err(Error::BadValues { .. })
+            ));
+        }
+    }
+
+    #[test]
+    fn two_bit_blocks_get_the_simplest_format_that_keeps_their_values() {
+        for (second, format) in [
+            (q2_0(0.5, 0b00_01_10_00), Format::Ternary { group: None }),
+            (
+                q2_0(3.0, 0b00_01_10_00),
+                Format::Ternary { group: Some(64) },
+            ),
+            (q2_0(3.0, 0b00_01_10_11), Format::Q4),
+        ] {
+            let bytes = [q2_0(0.5, 0b10_00_01_01), second].concat();
+            let tensor = surveyed(&bytes, Encoding::Q2_0, 1, 128).unwrap();
+            let stored = floats_of(&Tensor::new("t", mapped(&bytes), Encoding::Q2_0, 1, 128));
+            assert_eq!(tensor.format(), Some(format));
+            assert_eq!(coded_values_of(&tensor), stored);
+            assert_eq!(floats_of(&tensor), stored);
+        }
+    }
+
+    #[test]
+    fn masters_round_halves_to_zero() {
+        let tensor = on_team(|team| float_tensor(&[1.0, -1.0, 1.25, -4.75], 2).ternarized(team));
+        assert_eq!(floats_of(&tensor.unwrap()), [0.0, 0.0, 2.0, -2.0]);
+    }
+
+    #[test]
+    fn interleaved_rows_come_back_in_order() {
+        let stored = [0.0, 3.0, 1.0, 4.0, 2.0, 5.0, 6.0, 9.0, 7.0, 10.0, 8.0, 11.0];
+        let tensor = float_tensor(&stored, 1).with_interleaving(Some(6));
+        assert_eq!(
+            floats_of(&tensor),
+            (0..12).map(|row| row as f32).collect::<Vec<_>>()
+        );
+    }
+
+    #[test]
+    fn halves_need_no_alignment() {
+        let bytes = mapped(&[0, 0x00, 0x3C, 0x00, 0xC0]).slice(1, 4).unwrap();
+        assert_eq!(
+            floats_of(&Tensor::new("t", bytes, Encoding::F16, 1, 2)),
+            [1.0, -2.0]
+        );
+    }
+}

@@ -9,8 +9,9 @@ use crate::layout::{self, Layout, Names, Parts, Projections};
 use crate::source::Entries;
 use crate::{Config, Error, LayerConfig, Metadata, Result, TokenRounding, rope};
 
-const UNSUPPORTED: [(&str, &str); 4] = [
+const UNSUPPORTED: [(&str, &str); 5] = [
     ("enable_moe_block", "a mixture of experts"),
+    ("num_experts", "a mixture of experts"),
     ("num_local_experts", "a mixture of experts"),
     ("attention_k_eq_v", "using keys as values"),
     ("attn_logit_softcapping", "a soft cap on attention scores"),

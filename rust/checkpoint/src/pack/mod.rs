@@ -277,3 +277,103 @@ fn pack_rows(tensor: &Tensor, rows: Range<usize>, format: Format) -> Result<(Vec
     }
     Ok((codes, scales))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{Random, coded_values_of, float_tensor, go_on, on_team, seeded};
+
+    /// The matrix after a trip through the cache.
+    fn packed(values: &[f32], cols: usize, target: Format) -> Result<Tensor> {
+        let folder = tempfile::tempdir().unwrap();
+        let job = Job {
+            role: "up".into(),
+            tensor: float_tensor(values, cols),
+            target,
+        };
+        let policy = Policy {
+            precision: Precision::Auto,
+            masters: false,
+            sensitive_outputs: false,
+            quantized: false,
+        };
+        on_team(|team| {
+            Slot::new(folder.path(), "model", "source".into()).get_or_build(
+                &["trit5", "scales"].map(|end| job.name(end)),
+                Some(team),
+                &go_on,
+                |mut entries| job.read(&mut entries),
+                |writer| job.write(writer, policy, team, |_| Ok(())),
+            )
+        })
+    }
+
+    fn ternary(random: &mut Random, rows: usize, cols: usize, group: usize) -> Vec<f32> {
+        let mut values = vec![0.0; rows * cols];
+        for group in values
+            .chunks_mut(cols)
+            .flat_map(|row| row.chunks_mut(group))
+        {
+            let scale = random.normal();
+            group.fill_with(|| (random.below(3) as f32 - 1.0) * scale);
+        }
+        values
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn ternary_values_are_kept(seed: u64, rows in 1_usize..5, cols in 1_usize..700, blocks in 1_usize..24) {
+            let values = ternary(&mut Random(seed), rows, cols, blocks * BLOCK);
+            let tensor = packed(&values, cols, Format::Q4).unwrap();
+            prop_assert_eq!(tensor.encoding(), Encoding::Trit5);
+            prop_assert_eq!(coded_values_of(&tensor), values);
+        }
+
+        #[test]
+        fn floats_of_any_width_stay_close(seed: u64, cols in 1_usize..200, wide: bool) {
+            let mut random = Random(seed);
+            let values: Vec<_> = (0..7 * cols).map(|_| random.normal()).collect();
+            let (target, step) = if wide { (Format::Q8, 0.004) } else { (Format::Q4, 0.25) };
+            let bound = step * quantize::largest_magnitude(&values);
+            for (found, value) in coded_values_of(&packed(&values, cols, target).unwrap()).iter().zip(&values) {
+                prop_assert!((found - value).abs() <= bound);
+            }
+        }
+    }
+
+    #[test]
+    fn the_widest_group_is_chosen() {
+        for (span, group) in [
+            (512, None),
+            (256, Some(256)),
+            (128, Some(128)),
+            (96, Some(32)),
+        ] {
+            let tensor = packed(&ternary(&mut Random(1), 3, 512, span), 512, Format::Q4).unwrap();
+            assert_eq!(tensor.format(), Some(Format::Ternary { group }));
+        }
+    }
+
+    #[test]
+    fn the_last_value_of_a_long_matrix_counts() {
+        let mut values = ternary(&mut Random(1), 1100, 512, 512);
+        assert_eq!(
+            coded_values_of(&packed(&values, 512, Format::Q4).unwrap()),
+            values
+        );
+        *values.last_mut().unwrap() = 9.0;
+        assert_eq!(
+            packed(&values, 512, Format::Q4).unwrap().format(),
+            Some(Format::Q4)
+        );
+        *values.last_mut().unwrap() = f32::NAN;
+        assert!(matches!(
+            packed(&values, 512, Format::Q4),
+            Err(Error::BadValues { .. })
+        ));
+    }
+}

@@ -88,3 +88,90 @@ fn round(values: &[f32; BLOCK], scale: f32, least: f32, most: f32) -> Option<(f1
     }
     Some((stored, codes))
 }
+
+#[cfg(test)]
+mod tests {
+    use citric_formats::CodedRow;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::decode::blocks;
+    use crate::encoding::Encoding;
+    use crate::testing::{Random, seeded};
+
+    fn decoded(encoding: Encoding, block: &[u8]) -> [f32; BLOCK] {
+        let format = encoding.format().unwrap();
+        let (mut row, mut values) = (CodedRow::new(format, BLOCK), [0.0; BLOCK]);
+        blocks::codes(encoding, block, &mut row);
+        row.dequantize(format, &mut values);
+        values
+    }
+
+    fn squared_error(a: &[f32], b: &[f32]) -> f32 {
+        a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum()
+    }
+
+    fn plain_q4_0(values: &[f32; BLOCK]) -> [f32; BLOCK] {
+        let extreme = values
+            .iter()
+            .max_by(|a, b| a.abs().total_cmp(&b.abs()))
+            .unwrap();
+        let scale = f16::from_f32(extreme / -8.0).to_f32();
+        values.map(|value| (value / scale).round().clamp(-8.0, 7.0) * scale)
+    }
+
+    #[test]
+    fn the_search_beats_plain_rounding() {
+        let mut random = Random(1);
+        let (mut searched, mut plain) = (0.0, 0.0);
+        for _ in 0..2000 {
+            let values = std::array::from_fn(|_| 0.02 * random.normal());
+            let ours = squared_error(&values, &decoded(Encoding::Q4_0, &q4_0(&values).unwrap()));
+            let theirs = squared_error(&values, &plain_q4_0(&values));
+            assert!(ours < theirs * 1.01);
+            (searched, plain) = (searched + ours, plain + theirs);
+        }
+        assert!(searched < 0.9 * plain, "{searched} against {plain}");
+    }
+
+    #[test]
+    fn values_on_a_q4_0_grid_are_kept() {
+        let values = std::array::from_fn(|j| (j % 16) as f32 * 0.25 - 2.0);
+        assert_eq!(decoded(Encoding::Q4_0, &q4_0(&values).unwrap()), values);
+    }
+
+    #[test]
+    fn vanishing_values_become_zero() {
+        for value in [0.0, 1e-42, 1e-20] {
+            assert_eq!(
+                decoded(Encoding::Q4_0, &q4_0(&[value; BLOCK]).unwrap()),
+                [0.0; BLOCK]
+            );
+            assert_eq!(
+                decoded(Encoding::Q8_0, &q8_0(&[value; BLOCK]).unwrap()),
+                [0.0; BLOCK]
+            );
+        }
+    }
+
+    #[test]
+    fn values_that_no_scale_can_hold_are_refused() {
+        for value in [f32::NAN, -f32::NAN, f32::INFINITY, -1e9, f32::MAX] {
+            let mut values = [0.5; BLOCK];
+            values[17] = value;
+            assert_eq!((q4_0(&values), q8_0(&values)), (None, None), "{value}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn eight_bits_are_within_half_a_step(values in prop::array::uniform32(-100.0_f32..100.0)) {
+            let step = largest_magnitude(&values) / 127.0;
+            for (found, value) in decoded(Encoding::Q8_0, &q8_0(&values).unwrap()).iter().zip(values) {
+                prop_assert!((found - value).abs() <= 0.501 * step);
+            }
+        }
+    }
+}
