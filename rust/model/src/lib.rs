@@ -1,0 +1,107 @@
+//! One config-driven transformer, its paged KV cache and its vocabulary head.
+//!
+//! A [`Model`] knows nothing of requests. It runs ragged steps over the pages that it is given, and
+//! no bit of a result depends on the step's other rows or on the number of threads.
+
+#![forbid(unsafe_code)]
+
+mod attention;
+mod batch;
+mod cache;
+mod calibration;
+mod error;
+mod head;
+mod info;
+mod load;
+mod matrix;
+mod ops;
+mod options;
+mod profile;
+mod rows;
+mod transformer;
+
+use std::time::Duration;
+
+pub use citric_checkpoint::{Config, Precision, Progress};
+pub use citric_kernels::Isa;
+pub use citric_kernels::attention::PAGE_TOKENS;
+use citric_pool::Team;
+
+pub use batch::Span;
+pub use cache::{CacheGroup, PageId};
+pub use error::Error;
+pub use head::{Candidate, MAX_SHORTLIST_TOP_K, Query};
+pub use info::Info;
+pub use options::{HeadChoice, KvChoice, Options};
+
+use head::{ExactHead, SketchHead};
+use profile::Profile;
+use transformer::Transformer;
+
+pub struct Model {
+    transformer: Transformer,
+    exact: ExactHead,
+    sketch: Option<SketchHead>,
+    info: Info,
+    profile: Profile,
+}
+
+impl Model {
+    pub fn config(&self) -> &Config {
+        &self.transformer.config
+    }
+
+    pub fn info(&self) -> &Info {
+        &self.info
+    }
+
+    pub fn cache_groups(&self) -> &[CacheGroup] {
+        self.transformer.cache.groups()
+    }
+
+    /// A page of arbitrary contents.
+    pub fn allocate_page(&mut self, group: usize) -> Result<PageId, Error> {
+        self.transformer.cache.allocate(group)
+    }
+
+    pub fn release_page(&mut self, group: usize, page: PageId) {
+        self.transformer.cache.release(group, page);
+    }
+
+    /// Runs one step, and writes its keys and values to the spans' pages. The outputs are numbered
+    /// from 0 in the order of the spans, and last until the next step.
+    pub fn forward(&mut self, team: &Team, spans: &[Span]) {
+        self.transformer.forward(team, spans, &mut self.profile);
+    }
+
+    /// The exact head's logits, `[outputs.len(), vocab_size]`.
+    pub fn logits(&mut self, team: &Team, outputs: &[usize]) -> Result<&mut [f32], Error> {
+        self.profile.start(team);
+        let logits = self.exact.logits(team, self.transformer.outputs(), outputs)?;
+        self.profile.lap(team, "exact head");
+        Ok(logits)
+    }
+
+    pub fn has_sketch(&self) -> bool {
+        self.sketch.is_some()
+    }
+
+    /// For each query, the sketch's best tokens and those that the query includes, by rising id.
+    /// Their logits have the very bits of [`Self::logits`].
+    ///
+    /// # Panics
+    /// If the model has no sketch.
+    pub fn shortlists(&mut self, team: &Team, queries: &[Query]) -> &mut [Vec<Candidate>] {
+        let sketch = self.sketch.as_mut().expect("the model has a sketch");
+        sketch.shortlists(team, &self.exact, self.transformer.outputs(), queries, &mut self.profile)
+    }
+
+    pub fn set_profiling(&mut self, enabled: bool) {
+        self.profile = Profile::new(enabled);
+    }
+
+    /// Time by phase since the last call.
+    pub fn take_profile(&mut self) -> Vec<(&'static str, Duration)> {
+        self.profile.take()
+    }
+}

@@ -56,12 +56,7 @@ impl Barrier {
         let count = loop {
             match reached() {
                 Some(count) => break count,
-                None => {
-                    bed = self
-                        .alarm
-                        .wait(bed)
-                        .expect("nothing panics under this lock")
-                }
+                None => bed = self.alarm.wait(bed).expect("nothing panics under this lock"),
             }
         };
         self.sleepers.fetch_sub(1, SeqCst);

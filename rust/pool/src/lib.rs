@@ -54,10 +54,7 @@ impl Pool {
                 }
             })
             .build()?;
-        Ok(Self {
-            workers,
-            turn: Mutex::new(()),
-        })
+        Ok(Self { workers, turn: Mutex::new(()) })
     }
 
     pub fn threads(&self) -> usize {
@@ -68,10 +65,7 @@ impl Pool {
     ///
     /// A panic on any worker releases the rest and continues on the calling thread.
     pub fn run<R: Send>(&self, lead: impl FnOnce(&Team) -> R + Send) -> R {
-        let _turn = self
-            .turn
-            .lock()
-            .unwrap_or_else(|poisoned| poisoned.into_inner());
+        let _turn = self.turn.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         let board = Board::new(self.threads());
         let lead = Mutex::new(Some(lead));
         let mut results = self.workers.broadcast(|context| match context.index() {

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use memmap2::MmapMut;
 
-use crate::platform;
+use crate::{Team, platform};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -20,10 +20,15 @@ impl HugeBuffer {
         let map = MmapMut::map_anon(len.saturating_add(HUGE_PAGE))?;
         let start = map.as_ptr().align_offset(HUGE_PAGE);
         platform::ask_for_huge_pages(&map);
-        Ok(Self {
-            map,
-            used: start..start + len,
-        })
+        Ok(Self { map, used: start..start + len })
+    }
+
+    /// A buffer whose pages the team has touched, each once. Two workers that fault on the same
+    /// huge page would both clear it.
+    pub fn resident(len: usize, team: &Team) -> io::Result<Self> {
+        let mut buffer = Self::new(len)?;
+        team.for_each_chunk(&mut buffer, HUGE_PAGE, |_, page, _| page[0] = 0);
+        Ok(buffer)
     }
 
     /// Gives the memory under `range` back to the system. Its contents become arbitrary.

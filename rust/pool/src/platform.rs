@@ -20,10 +20,7 @@ pub(crate) fn cpus_by_preference() -> Vec<usize> {
 
 /// Starts at the core of `current`, so that small pools in several processes do not pile up.
 fn spread(mut cores: Vec<Vec<usize>>, current: usize) -> Vec<usize> {
-    let first = cores
-        .iter()
-        .position(|cpus| cpus.contains(&current))
-        .unwrap_or(0);
+    let first = cores.iter().position(|cpus| cpus.contains(&current)).unwrap_or(0);
     cores.rotate_left(first);
     let siblings = cores.iter().map(Vec::len).max().unwrap_or(0);
     let nth_of_each = |nth: usize| cores.iter().filter_map(move |cpus| cpus.get(nth).copied());
@@ -34,10 +31,8 @@ fn spread(mut cores: Vec<Vec<usize>>, current: usize) -> Vec<usize> {
 fn allowed_cores() -> Vec<Vec<usize>> {
     let cpus = core_affinity::get_core_ids().unwrap_or_default();
     group_by_core(cpus.iter().map(|cpu| cpu.id), |cpu| {
-        read_to_string(format!(
-            "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-        ))
-        .ok()
+        read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+            .ok()
     })
 }
 
@@ -48,10 +43,7 @@ fn group_by_core(
     let mut cores: Vec<(Option<String>, Vec<usize>)> = Vec::new();
     for cpu in cpus {
         let core = core_of(cpu);
-        match cores
-            .iter_mut()
-            .find(|(known, _)| core.is_some() && *known == core)
-        {
+        match cores.iter_mut().find(|(known, _)| core.is_some() && *known == core) {
             Some((_, cpus)) => cpus.push(cpu),
             None => cores.push((core, vec![cpu])),
         }
@@ -69,11 +61,7 @@ pub fn available_memory() -> Option<u64> {
 /// The least room under any memory limit of the process's cgroups and their ancestors.
 fn cgroup_room(root: &Path, groups: &str) -> Option<u64> {
     let room = |folder: PathBuf, limit: &str, used: &str| {
-        let limit: u64 = read_to_string(folder.join(limit))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()?;
+        let limit: u64 = read_to_string(folder.join(limit)).ok()?.trim().parse().ok()?;
         // File pages count toward the limit too, but the kernel gives them up on demand.
         let used = field(&read_to_string(folder.join("memory.stat")).ok()?, used)?;
         Some(limit.saturating_sub(used))
@@ -85,9 +73,7 @@ fn cgroup_room(root: &Path, groups: &str) -> Option<u64> {
             _ => return None,
         };
         let ancestors = Path::new(group.trim_start_matches('/')).ancestors();
-        ancestors
-            .filter_map(|group| room(root.join(mount).join(group), limit, used))
-            .min()
+        ancestors.filter_map(|group| room(root.join(mount).join(group), limit, used)).min()
     });
     rooms.min()
 }
@@ -95,13 +81,7 @@ fn cgroup_room(root: &Path, groups: &str) -> Option<u64> {
 /// The number after `key` in a table with a key and a number on each line.
 fn field(table: &str, key: &str) -> Option<u64> {
     let mut lines = table.lines().map(str::split_whitespace);
-    lines.find_map(|mut words| {
-        if words.next()? == key {
-            words.next()?.parse().ok()
-        } else {
-            None
-        }
-    })
+    lines.find_map(|mut words| if words.next()? == key { words.next()?.parse().ok() } else { None })
 }
 
 pub(crate) use calls::*;
@@ -125,11 +105,7 @@ mod calls {
         let whole = &mut bytes[skipped..];
         // SAFETY: we alone hold these whole pages, and zeros are as valid as what they held.
         unsafe {
-            libc::madvise(
-                whole.as_mut_ptr().cast(),
-                whole.len() / page * page,
-                libc::MADV_DONTNEED,
-            )
+            libc::madvise(whole.as_mut_ptr().cast(), whole.len() / page * page, libc::MADV_DONTNEED)
         };
     }
 }
@@ -151,9 +127,7 @@ mod tests {
 
     #[test]
     fn siblings_come_after_every_physical_core() {
-        let cores = group_by_core([0, 1, 2, 4, 5].into_iter(), |cpu| {
-            Some((cpu / 2).to_string())
-        });
+        let cores = group_by_core([0, 1, 2, 4, 5].into_iter(), |cpu| Some((cpu / 2).to_string()));
         assert_eq!(cores, [vec![0, 1], vec![2], vec![4, 5]]);
         assert_eq!(spread(cores, 2), [2, 4, 0, 5, 1]);
     }
@@ -166,19 +140,14 @@ mod tests {
     #[test]
     fn the_tightest_cgroup_limit_wins() {
         let root = tempfile::tempdir().unwrap();
-        for (group, limit, used) in [
-            ("a", "1000\n", 700),
-            ("a/b", "max\n", 5),
-            ("a/b/c", "900", 100),
-        ] {
+        for (group, limit, used) in
+            [("a", "1000\n", 700), ("a/b", "max\n", 5), ("a/b/c", "900", 100)]
+        {
             let folder = root.path().join(group);
             std::fs::create_dir_all(&folder).unwrap();
             std::fs::write(folder.join("memory.max"), limit).unwrap();
-            std::fs::write(
-                folder.join("memory.stat"),
-                format!("anon_thp 1\nanon {used}\n"),
-            )
-            .unwrap();
+            std::fs::write(folder.join("memory.stat"), format!("anon_thp 1\nanon {used}\n"))
+                .unwrap();
         }
         assert_eq!(cgroup_room(root.path(), "0::/a/b/c\n"), Some(300));
         assert_eq!(cgroup_room(root.path(), "0::/elsewhere\n"), None);

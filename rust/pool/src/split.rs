@@ -45,10 +45,7 @@ impl<T> Tile<'_, T> {
         assert!(self.rows.contains(&row));
         let start = row * self.width;
         // SAFETY: the range lies in this tile, tiles are disjoint, and `self` stays borrowed.
-        unsafe {
-            self.base
-                .part(start + self.cols.start..start + self.cols.end)
-        }
+        unsafe { self.base.part(start + self.cols.start..start + self.cols.end) }
     }
 }
 
@@ -63,11 +60,7 @@ impl Team<'_> {
         let (total, base) = (values.len(), Base(values.as_mut_ptr()));
         self.for_each(total.div_ceil(len), |item, worker| {
             // SAFETY: each item runs once, and chunks are disjoint parts of `values`.
-            job(
-                item,
-                unsafe { base.part(item * len..total.min((item + 1) * len)) },
-                worker,
-            );
+            job(item, unsafe { base.part(item * len..total.min((item + 1) * len)) }, worker);
         });
     }
 
@@ -77,9 +70,7 @@ impl Team<'_> {
         values: &mut [T],
         job: impl Fn(usize, &mut T, usize) + Sync,
     ) {
-        self.for_each_chunk(values, 1, |item, value, worker| {
-            job(item, &mut value[0], worker)
-        });
+        self.for_each_chunk(values, 1, |item, value, worker| job(item, &mut value[0], worker));
     }
 
     /// Collects `job(item)` for each item below `items`, in order.
@@ -103,16 +94,7 @@ impl Team<'_> {
         self.for_each(height.div_ceil(rows) * across, |item, worker| {
             let (top, left) = (item / across * rows, item % across * cols);
             let (rows, cols) = (top..height.min(top + rows), left..width.min(left + cols));
-            job(
-                Tile {
-                    base: &base,
-                    width,
-                    rows,
-                    cols,
-                    owns: PhantomData,
-                },
-                worker,
-            );
+            job(Tile { base: &base, width, rows, cols, owns: PhantomData }, worker);
         });
     }
 }
@@ -127,9 +109,6 @@ impl<T> PerWorker<T> {
 
     /// The lock is never contended. What a panic left behind is only stale scratch.
     pub fn get(&self, worker: usize) -> MutexGuard<'_, T> {
-        self.0[worker]
-            .0
-            .lock()
-            .unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.0[worker].0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 }

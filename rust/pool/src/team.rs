@@ -26,19 +26,11 @@ impl Share {
 
     fn claim(&self, from_front: bool) -> Option<usize> {
         let step = |range: u64| {
-            if from_front {
-                range + 1
-            } else {
-                range - (1 << 32)
-            }
+            if from_front { range + 1 } else { range - (1 << 32) }
         };
         let shrink = |range: u64| (u64::from(range as u32) < range >> 32).then(|| step(range));
         let range = self.0.fetch_update(Acquire, Relaxed, shrink).ok()?;
-        Some(if from_front {
-            range as u32 as usize
-        } else {
-            (range >> 32) as usize - 1
-        })
+        Some(if from_front { range as u32 as usize } else { (range >> 32) as usize - 1 })
     }
 }
 
@@ -86,10 +78,7 @@ impl Board {
                 // means that a worker that is late for one phase gets the right job for the next.
                 let job = unsafe { *self.job.0.load(Relaxed).cast::<Job>() };
                 if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(item, worker))) {
-                    self.panic
-                        .lock()
-                        .expect("nothing panics under this lock")
-                        .replace(panic);
+                    self.panic.lock().expect("nothing panics under this lock").replace(panic);
                 }
                 done += 1;
             }
@@ -112,11 +101,7 @@ pub struct Team<'a> {
 
 impl<'a> Team<'a> {
     pub(crate) fn new(board: &'a Board) -> Self {
-        Self {
-            board,
-            items_posted: Cell::new(0),
-            waited: Cell::new(None),
-        }
+        Self { board, items_posted: Cell::new(0), waited: Cell::new(None) }
     }
 
     pub fn threads(&self) -> usize {
@@ -135,10 +120,7 @@ impl<'a> Team<'a> {
     fn post(&self, items: usize, job: Job) {
         assert!(u32::try_from(items).is_ok(), "a phase has too many items");
         let (board, threads) = (self.board, self.threads());
-        board
-            .job
-            .0
-            .store((&raw const job).cast_mut().cast(), Relaxed);
+        board.job.0.store((&raw const job).cast_mut().cast(), Relaxed);
         let edge = |worker: usize| (items * worker).div_ceil(threads);
         for (worker, share) in board.shares.iter().enumerate() {
             share.0.assign(edge(worker), edge(worker + 1));
@@ -149,14 +131,9 @@ impl<'a> Team<'a> {
         self.items_posted.set(self.items_posted.get() + items);
         let timing = self.waited.get().map(|waited| (waited, Instant::now()));
         board.items_done.wait(self.items_posted.get());
-        self.waited
-            .set(timing.map(|(waited, start)| waited + start.elapsed()));
+        self.waited.set(timing.map(|(waited, start)| waited + start.elapsed()));
 
-        let panic = board
-            .panic
-            .lock()
-            .expect("nothing panics under this lock")
-            .take();
+        let panic = board.panic.lock().expect("nothing panics under this lock").take();
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
@@ -165,9 +142,7 @@ impl<'a> Team<'a> {
     /// How long the leader has waited at barriers since the last call. The first call starts the
     /// timing.
     pub fn take_wait_time(&self) -> Duration {
-        self.waited
-            .replace(Some(Duration::ZERO))
-            .unwrap_or_default()
+        self.waited.replace(Some(Duration::ZERO)).unwrap_or_default()
     }
 }
 

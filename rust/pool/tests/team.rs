@@ -66,10 +66,7 @@ fn workers_stay_inside_the_affinity_mask() {
     let confined = std::thread::spawn(move || {
         core_affinity::set_for_current(last);
         let pool = Pool::new(None).unwrap();
-        (
-            pool.threads(),
-            pool.run(|_| core_affinity::get_core_ids().unwrap()),
-        )
+        (pool.threads(), pool.run(|_| core_affinity::get_core_ids().unwrap()))
     });
     assert_eq!(confined.join().unwrap(), (1, vec![last]));
 }
@@ -101,10 +98,5 @@ fn discarding_leaves_the_neighbours_alone() {
     let mut buffer = HugeBuffer::new(1 << 20).unwrap();
     buffer.fill(7);
     buffer.discard(100..300_000);
-    assert!(
-        buffer[..100]
-            .iter()
-            .chain(&buffer[300_000..])
-            .all(|&byte| byte == 7)
-    );
+    assert!(buffer[..100].iter().chain(&buffer[300_000..]).all(|&byte| byte == 7));
 }

@@ -1,0 +1,101 @@
+//! AVX-512 with VNNI, VBMI and GFNI: Ice Lake, Zen 4 and later.
+
+mod trit5;
+
+use std::arch::x86_64::*;
+
+use half::f16;
+
+use super::{Simd, intrinsics};
+
+const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let supported = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni")
+            && is_x86_feature_detected!("avx512vbmi")
+            && is_x86_feature_detected!("gfni");
+        supported.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const NARROW_SUMS: bool = false;
+    const TILE_TOKENS: usize = 6;
+
+    type F = __m512;
+    type W = __m512i;
+    type Ternary = trit5::Trit5;
+
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,gfni")]
+        fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` exists only where `detect` found these features.
+        unsafe { with_avx512(body) }
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        unsafe fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }
+        unsafe fn load_f16(from: *const f16) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+        unsafe fn load_i8(from: *const i8) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
+        }
+        unsafe fn load_words(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
+        unsafe fn store(to: *mut f32, x: __m512) { _mm512_storeu_ps(to, x) }
+        unsafe fn store_f16(to: *mut f16, x: __m512) {
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<NEAREST>(x))
+        }
+        unsafe fn store_i8(to: *mut i8, x: __m512) {
+            _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)))
+        }
+        unsafe fn store_words(to: *mut u8, x: __m512i) { _mm512_storeu_si512(to.cast(), x) }
+
+        fn splat(x: f32) -> __m512 { _mm512_set1_ps(x) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn abs(x: __m512) -> __m512 { _mm512_abs_ps(x) }
+        fn round(x: __m512) -> __m512 { _mm512_roundscale_ps::<NEAREST>(x) }
+        fn pow2(n: __m512) -> __m512 {
+            let exponent = _mm512_add_epi32(_mm512_cvtps_epi32(n), _mm512_set1_epi32(127));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(exponent))
+        }
+        fn sum_lanes(x: __m512) -> f32 { _mm512_reduce_add_ps(x) }
+        fn max_lanes(x: __m512) -> f32 { _mm512_reduce_max_ps(x) }
+
+        fn splat_word(x: u32) -> __m512i { _mm512_set1_epi32(x as i32) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn shift_right(x: __m512i, bits: u32) -> __m512i {
+            _mm512_srl_epi32(x, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn to_float(x: __m512i) -> __m512 { _mm512_cvtepi32_ps(x) }
+
+        fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+
+        fn dot(sums: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(sums, codes, inputs)
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The primitives that each instruction set supplies.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod scalar;
+
+pub use scalar::Scalar;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+use half::f16;
+
+use crate::matrix::Codes;
+
+/// The most lanes that any backend has.
+pub const MAX_LANES: usize = 16;
+
+/// Vector arithmetic on 32-bit lanes.
+///
+/// A value of the implementing type proves that the CPU has its instructions, so arithmetic is
+/// safe. The `unsafe` methods need a pointer to [`Self::LANES`] elements, of any alignment.
+pub trait Simd: Copy {
+    const LANES: usize;
+    /// Whether [`Self::dot`] adds up in pairs of 16-bit halves, which must be widened in time.
+    const NARROW_SUMS: bool;
+    /// Tokens in the register tile of a matrix product.
+    const TILE_TOKENS: usize;
+
+    /// A float in each lane.
+    type F: Copy;
+    /// A word in each lane: an integer, or four bytes.
+    type W: Copy;
+    /// How ternary weights lie in memory.
+    type Ternary: Codes<Self>;
+
+    /// Calls `body` in a function that is compiled for these instructions. Whatever uses them
+    /// must be inlined into it.
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R;
+
+    /// Hints that the cache line will be read. Any address will do.
+    fn prefetch(self, address: *const u8);
+
+    unsafe fn load(self, from: *const f32) -> Self::F;
+    unsafe fn load_f16(self, from: *const f16) -> Self::F;
+    unsafe fn load_i8(self, from: *const i8) -> Self::F;
+    unsafe fn load_words(self, from: *const u8) -> Self::W;
+    unsafe fn store(self, to: *mut f32, x: Self::F);
+    unsafe fn store_f16(self, to: *mut f16, x: Self::F);
+    /// Stores whole numbers within ±127.
+    unsafe fn store_i8(self, to: *mut i8, x: Self::F);
+    unsafe fn store_words(self, to: *mut u8, x: Self::W);
+
+    fn splat(self, x: f32) -> Self::F;
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// Gives `b` if either is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Gives `b` if either is NaN.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    fn abs(self, x: Self::F) -> Self::F;
+    /// To the nearest whole number, and halves to the even one.
+    fn round(self, x: Self::F) -> Self::F;
+    /// `2^n` for a whole `n` in `-126..=127`, and zero for -127.
+    fn pow2(self, n: Self::F) -> Self::F;
+    fn sum_lanes(self, x: Self::F) -> f32;
+    fn max_lanes(self, x: Self::F) -> f32;
+
+    fn splat_word(self, x: u32) -> Self::W;
+    fn and(self, a: Self::W, b: Self::W) -> Self::W;
+    fn or(self, a: Self::W, b: Self::W) -> Self::W;
+    fn shift_right(self, x: Self::W, bits: u32) -> Self::W;
+    fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
+    fn to_float(self, x: Self::W) -> Self::F;
+
+    /// Replaces each byte of `indices`, which are below 16, by that entry of `table`.
+    fn look_up(self, table: &[u8; 16], indices: Self::W) -> Self::W;
+
+    /// Adds to `sums` the dot product of each lane's four unsigned `codes` and signed `inputs`.
+    fn dot(self, sums: Self::W, codes: Self::W, inputs: Self::W) -> Self::W;
+
+    /// Turns the sums of [`Self::dot`] into 32-bit integers.
+    #[inline(always)]
+    fn widen(self, sums: Self::W) -> Self::W {
+        sums
+    }
+
+    /// [`Self::dot`] for codes that fill their byte, with 32-bit sums. With [`Self::NARROW_SUMS`]
+    /// the codes count as `code - 128`. No input may be -128.
+    #[inline(always)]
+    fn dot_bytes(self, sums: Self::W, codes: Self::W, inputs: Self::W) -> Self::W {
+        self.dot(sums, codes, inputs)
+    }
+
+    /// The first lanes' worth of `values`, with `padding` where they run out.
+    #[inline(always)]
+    fn read_or(self, values: &[f32], padding: f32) -> Self::F {
+        if values.len() >= Self::LANES {
+            // SAFETY: the length was just checked.
+            return unsafe { self.load(values.as_ptr()) };
+        }
+        let mut padded = [padding; MAX_LANES];
+        padded[..values.len()].copy_from_slice(values);
+        // SAFETY: no backend has more lanes than that.
+        unsafe { self.load(padded.as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn read(self, values: &[f32]) -> Self::F {
+        self.read_or(values, 0.0)
+    }
+
+    /// Writes as many lanes as `values` has room for.
+    #[inline(always)]
+    fn write(self, values: &mut [f32], x: Self::F) {
+        if values.len() >= Self::LANES {
+            // SAFETY: the length was just checked.
+            return unsafe { self.store(values.as_mut_ptr(), x) };
+        }
+        let mut padded = [0.0; MAX_LANES];
+        // SAFETY: no backend has more lanes than that.
+        unsafe { self.store(padded.as_mut_ptr(), x) };
+        values.copy_from_slice(&padded[..values.len()]);
+    }
+}
+
+/// Defines methods of [`Simd`] whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($($($keyword:ident)+ ($($arg:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        $($keyword)+ (self, $($arg: $type),*) $(-> $result)? {
+            // SAFETY: `self` proves that the CPU has the instructions. Pointers that are followed
+            // come only through `unsafe` methods, whose callers vouch for them.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

@@ -1,0 +1,139 @@
+//! References for the matrix products and the rounding of their inputs.
+
+use citric_formats::{BLOCK, CodedRow, Format};
+use fastrand::Rng;
+use half::f16;
+
+use super::{Case, Outcome, uniform};
+use crate::inputs::Block;
+use crate::matrix::{Layout, STRIP, Scratch};
+use crate::signs::{self, BAND, Tables};
+use crate::{Floats, Inputs, Isa, Rounding};
+
+/// Random codes and scales. An extreme row has only the lowest code, or only the highest.
+pub fn random_row(format: Format, cols: usize, extreme: bool, rng: &mut Rng) -> CodedRow {
+    let mut row = CodedRow::new(format, cols);
+    let edge = format.max_code() * rng.u8(0..2);
+    row.codes.fill_with(|| if extreme { edge } else { rng.u8(0..=format.max_code()) });
+    for scale in row.scales.iter_mut().chain(&mut row.mins) {
+        *scale = f16::from_f32((0.5 + rng.f32()) / f32::from(format.max_code())).to_f32();
+    }
+    let range = if format == Format::Q6 { -128..=127 } else { 0..=63 };
+    row.sub_scales
+        .iter_mut()
+        .chain(&mut row.sub_mins)
+        .for_each(|scale| *scale = rng.i8(range.clone()));
+    row
+}
+
+/// Extreme activations round to 127 everywhere, or to -127.
+fn activations(case: Case, rng: &mut Rng) -> Vec<f32> {
+    match case.extreme {
+        true => vec![if rng.bool() { 3.0 } else { -3.0 }; case.cols],
+        false => uniform(rng, case.cols, 3.0),
+    }
+}
+
+/// The values that a rounded row stands for.
+fn decode(rounding: Rounding, words: &[f32], cols: usize) -> Vec<f64> {
+    if let Rounding::Float { .. } = rounding {
+        return words.iter().map(|&x| f64::from(x)).collect();
+    }
+    let blocks: &[Block] = bytemuck::cast_slice(&words[..Rounding::Blocks.row_words(cols)]);
+    let values =
+        |block: &Block| block.values.map(|value| f64::from(value) * f64::from(block.scale));
+    blocks.iter().flat_map(values).take(cols).collect()
+}
+
+pub fn rounding(isa: Isa, rounding: Rounding, case: Case, rng: &mut Rng) -> Outcome {
+    // With 127 as the largest, the halves are exact ties.
+    let tie = |col: usize| if col.is_multiple_of(BLOCK) { 127.0 } else { col as f32 % 9.0 - 4.5 };
+    let x = if case.extreme { (0..case.cols).map(tie).collect() } else { activations(case, rng) };
+    let mut words = vec![0.0; rounding.row_words(x.len())];
+    isa.round(rounding, &x, &mut words);
+
+    let mut expected = Vec::new();
+    for group in x.chunks(if rounding == Rounding::Blocks { BLOCK } else { x.len() }) {
+        let factor = 127.0 / group.iter().fold(1e-5, |max, x| x.abs().max(max));
+        expected.extend(group.iter().map(|x| f64::from((x * factor).round_ties_even() / factor)));
+    }
+    Outcome {
+        got: decode(rounding, &words, x.len()).into_iter().map(|x| x as f32).collect(),
+        expected,
+    }
+}
+
+pub fn product(
+    isa: Isa,
+    format: Option<Format>,
+    rounding: Rounding,
+    case: Case,
+    rng: &mut Rng,
+) -> Outcome {
+    let Case { rows, cols, tokens, .. } = case;
+    let layout = Layout::new(isa, format, rows, cols);
+    let mut storage = Floats::default();
+    let bytes: &mut [u8] = bytemuck::cast_slice_mut(storage.resize(layout.bytes() / 4));
+    let mut weights = vec![vec![0.0; cols]; rows];
+    for (index, panel) in bytes.chunks_exact_mut(layout.panel_bytes()).enumerate() {
+        for row in layout.panel_rows(index) {
+            // A row's values must not depend on the order in which a backend packs.
+            let rng = &mut Rng::with_seed(case.seed ^ (row as u64 + 1) << 32);
+            if let Some(format) = format {
+                let coded = random_row(format, cols, case.extreme, rng);
+                coded.dequantize(format, &mut weights[row]);
+                layout.pack_codes(row, &coded, panel);
+            } else {
+                weights[row] = uniform(rng, cols, 1.0);
+                layout.pack_floats(row, &weights[row], panel);
+            }
+        }
+    }
+    let mut words = vec![0.0; tokens * rounding.row_words(cols)];
+    for row in words.chunks_exact_mut(rounding.row_words(cols)) {
+        isa.round(rounding, &activations(case, rng), row);
+    }
+    let decoded: Vec<_> = words
+        .chunks_exact(rounding.row_words(cols))
+        .map(|row| decode(rounding, row, cols))
+        .collect();
+
+    let (inputs, scratch) = (Inputs::new(&words, cols, rounding), &mut Scratch::default());
+    let mut outcome = Outcome::default();
+    for (strip, weights) in weights.chunks(STRIP).enumerate() {
+        let (mut together, mut alone) = (vec![[0.0; STRIP]; tokens], [[0.0; STRIP]]);
+        layout.multiply(bytes, strip, inputs, &mut together, scratch);
+        for (token, x) in decoded.iter().enumerate() {
+            layout.multiply(bytes, strip, inputs.slice(token..token + 1), &mut alone, scratch);
+            for (row, weights) in weights.iter().enumerate() {
+                // A result that depends on its batch is as wrong as can be.
+                let same = together[token][row].to_bits() == alone[0][row].to_bits();
+                outcome.got.push(if same { alone[0][row] } else { f32::NAN });
+                outcome.expected.push(weights.iter().zip(x).map(|(&w, x)| f64::from(w) * x).sum());
+            }
+        }
+    }
+    outcome
+}
+
+pub fn signs(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
+    let (rows, cols) = (case.rows.next_multiple_of(BAND), case.cols.next_multiple_of(BLOCK));
+    let query = activations(Case { cols, ..case }, rng);
+    let mut bands = vec![0; rows / BAND * signs::band_bytes(cols)];
+    let mut outcome = Outcome { got: uniform(rng, rows, 1.0), expected: Vec::new() };
+    for row in 0..rows {
+        let (scale, weights) = (0.5 + rng.f32(), activations(Case { cols, ..case }, rng));
+        signs::pack_row(
+            &mut bands[row / BAND * signs::band_bytes(cols)..],
+            row % BAND,
+            scale,
+            &weights,
+        );
+        let dot: f32 = weights.iter().zip(&query).map(|(w, x)| w.signum() * x).sum();
+        outcome.expected.push(f64::from(outcome.got[row] + scale * (dot + 20.0)));
+    }
+    let mut tables = Tables::default();
+    tables.set(&query, 20.0);
+    isa.add_sign_products(&bands, &tables, &mut outcome.got);
+    outcome
+}

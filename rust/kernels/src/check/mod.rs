@@ -1,0 +1,159 @@
+//! Every kernel against the plainest statement of its maths, in `f64`.
+//!
+//! The tests run these cases at random sizes, and `citric check` runs them on the user's CPU.
+
+mod attention;
+mod matrix;
+mod rows;
+
+use citric_formats::Format;
+use fastrand::Rng;
+
+use crate::attention::CacheType;
+use crate::{Activation, Isa, Rounding};
+
+pub use matrix::random_row;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kernel {
+    Matrix(Option<Format>, Rounding),
+    Attention(CacheType),
+    Signs,
+    Round(Rounding),
+    Norm,
+    Rope,
+    Gate(Activation),
+    SoftCap,
+    Softmax,
+}
+
+/// The sizes and the data of a trial. Each kernel reads the sizes in its own way.
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub rows: usize,
+    pub cols: usize,
+    pub tokens: usize,
+    /// Whether to use the values most likely to overflow.
+    pub extreme: bool,
+    pub seed: u64,
+}
+
+/// What a kernel gave, and what it should have.
+#[derive(Default)]
+pub struct Outcome {
+    pub got: Vec<f32>,
+    pub expected: Vec<f64>,
+}
+
+impl Outcome {
+    /// The relative L2 distance. NaN counts as infinitely far.
+    pub fn error(&self) -> f32 {
+        assert_eq!(self.got.len(), self.expected.len());
+        let pairs = self.got.iter().zip(&self.expected);
+        let distance: f64 = pairs.map(|(&got, expected)| (f64::from(got) - expected).powi(2)).sum();
+        let size: f64 = self.expected.iter().map(|x| x * x).sum();
+        // Fewer than a few dozen results can all be near zero by chance.
+        let floor = if self.got.len() < 32 { 1.0 } else { 1e-30 };
+        let error = (distance / size.max(floor)).sqrt() as f32;
+        if error.is_nan() { f32::INFINITY } else { error }
+    }
+}
+
+impl Kernel {
+    pub fn all() -> Vec<Self> {
+        use Format::*;
+        let token = Rounding::Token { floor: 1e-5 };
+        let floats = [None, Some(1e-5)].map(|token_floor| Rounding::Float { token_floor });
+        let ternary = [None, Some(32), Some(96), Some(128)].map(|group| Ternary { group });
+        let formats = ternary.into_iter().chain([Q4, Q5, Q8, Q4Affine, Q5Affine, Q6]);
+        let mut all: Vec<_> =
+            formats.map(|format| Self::Matrix(Some(format), Rounding::Blocks)).collect();
+        all.extend([ternary[0], ternary[3], Q4].map(|format| Self::Matrix(Some(format), token)));
+        all.push(Self::Matrix(None, floats[0]));
+        all.extend([CacheType::F32, CacheType::F16, CacheType::Int8].map(Self::Attention));
+        all.extend([Rounding::Blocks, token, floats[1]].map(Self::Round));
+        all.extend(
+            [Activation::Silu, Activation::GeluTanh, Activation::ReluSquared].map(Self::Gate),
+        );
+        all.extend([Self::Signs, Self::Norm, Self::Rope, Self::SoftCap, Self::Softmax]);
+        all
+    }
+
+    pub fn name(self) -> String {
+        let scale = |rounding| match rounding {
+            Rounding::Blocks => "int8 blocks",
+            Rounding::Token { .. } => "int8 tokens",
+            Rounding::Float { .. } => "floats",
+        };
+        let name = match self {
+            Self::Matrix(None, _) => "float matrix".to_owned(),
+            Self::Matrix(Some(Format::Ternary { group }), rounding) => {
+                let group = group.map_or("row".to_owned(), |group| group.to_string());
+                format!("ternary matrix, a scale per {group}, by {}", scale(rounding))
+            }
+            Self::Matrix(Some(format), rounding) => {
+                format!("{format:?} matrix by {}", scale(rounding))
+            }
+            Self::Attention(cache_type) => format!("attention over {cache_type:?}"),
+            Self::Round(rounding) => format!("rounding to {}", scale(rounding)),
+            Self::Gate(activation) => format!("{activation:?}"),
+            other => format!("{other:?}"),
+        };
+        name.to_lowercase()
+    }
+
+    /// The largest [`Outcome::error`] of a correct kernel.
+    pub fn tolerance(self) -> f32 {
+        match self {
+            // These round on purpose: the tables' entries have five bits.
+            Self::Signs => 0.1,
+            Self::Attention(CacheType::Int8) => 0.03,
+            Self::Attention(CacheType::F16) => 2e-3,
+            Self::Matrix(..) | Self::Attention(_) => 2e-5,
+            _ => 2e-6,
+        }
+    }
+
+    pub fn run(self, isa: Isa, case: Case) -> Outcome {
+        let rng = &mut Rng::with_seed(case.seed);
+        match self {
+            Self::Matrix(format, rounding) => matrix::product(isa, format, rounding, case, rng),
+            Self::Signs => matrix::signs(isa, case, rng),
+            Self::Round(rounding) => matrix::rounding(isa, rounding, case, rng),
+            Self::Attention(cache_type) => attention::attend(isa, cache_type, case, rng),
+            Self::Norm => rows::norm(isa, case, rng),
+            Self::Rope => rows::rope(isa, case, rng),
+            Self::Gate(activation) => rows::gate(isa, activation, case, rng),
+            Self::SoftCap => rows::soft_cap(isa, case, rng),
+            Self::Softmax => rows::softmax(isa, case, rng),
+        }
+    }
+}
+
+fn uniform(rng: &mut Rng, len: usize, reach: f32) -> Vec<f32> {
+    (0..len).map(|_| (2.0 * rng.f32() - 1.0) * reach).collect()
+}
+
+pub struct KernelCheck {
+    pub isa: &'static str,
+    pub kernel: String,
+    pub error: f32,
+    pub tolerance: f32,
+}
+
+/// The worst error of each kernel that this CPU can run, over a few awkward sizes.
+pub fn kernels() -> Vec<KernelCheck> {
+    let cases = [(33, 1100, 1, false), (70, 300, 11, false), (40, 1100, 7, true)]
+        .map(|(rows, cols, tokens, extreme)| Case { rows, cols, tokens, extreme, seed: 1 });
+    let check = |isa: Isa, kernel: Kernel| KernelCheck {
+        isa: isa.name(),
+        kernel: kernel.name(),
+        error: cases.iter().map(|&case| kernel.run(isa, case).error()).fold(0.0, f32::max),
+        tolerance: kernel.tolerance(),
+    };
+    let all = |isa| Kernel::all().into_iter().map(move |kernel| check(isa, kernel));
+    Isa::available().into_iter().flat_map(all).collect()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,69 @@
+//! References for the work on single rows.
+
+use std::f64::consts::FRAC_2_PI;
+
+use fastrand::Rng;
+
+use super::{Case, Outcome, uniform};
+use crate::{Activation, Isa};
+
+fn row(case: Case, rng: &mut Rng) -> (Vec<f32>, Vec<f64>) {
+    let x = uniform(rng, case.cols, if case.extreme { 3000.0 } else { 6.0 });
+    let wide = x.iter().map(|&x| f64::from(x)).collect();
+    (x, wide)
+}
+
+pub fn norm(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
+    let ((mut got, x), weight) = (row(case, rng), uniform(rng, case.cols, 2.0));
+    isa.rms_norm(&mut got, Some(&weight), 0.01);
+    let rms = (x.iter().map(|x| x * x).sum::<f64>() / x.len() as f64 + 0.01).sqrt();
+    Outcome { got, expected: x.iter().zip(weight).map(|(x, w)| f64::from(w) * x / rms).collect() }
+}
+
+pub fn rope(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
+    let half = case.cols.div_ceil(2);
+    let ((mut got, x), angles) =
+        (row(Case { cols: 2 * half, ..case }, rng), uniform(rng, half, 100.0));
+    let turns: Vec<f32> =
+        angles.iter().map(|a| a.cos()).chain(angles.iter().map(|a| a.sin())).collect();
+    isa.rope(&mut got, &turns);
+    let turned = |i: usize| {
+        let (sin, cos) = f64::from(angles[i % half]).sin_cos();
+        x[i] * cos + sin * if i < half { -x[i + half] } else { x[i - half] }
+    };
+    Outcome { got, expected: (0..2 * half).map(turned).collect() }
+}
+
+pub fn gate(isa: Isa, activation: Activation, case: Case, rng: &mut Rng) -> Outcome {
+    let ((mut got, x), up) = (row(case, rng), uniform(rng, case.cols, 2.0));
+    isa.gate(activation, &mut got, &up);
+    let activate = |x: f64| match activation {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::GeluTanh => {
+            0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+        }
+        Activation::ReluSquared => x.max(0.0).powi(2),
+    };
+    Outcome {
+        got,
+        expected: x.iter().zip(up).map(|(&x, up)| activate(x) * f64::from(up)).collect(),
+    }
+}
+
+pub fn soft_cap(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
+    let (mut got, x) = row(case, rng);
+    isa.soft_cap(&mut got, 5.0);
+    Outcome { got, expected: x.iter().map(|x| 5.0 * (x / 5.0).tanh()).collect() }
+}
+
+/// Compares log-probabilities.
+pub fn softmax(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
+    let (logits, x) = row(case, rng);
+    let max = x.iter().copied().fold(f64::MIN, f64::max);
+    let (got, expected) =
+        (isa.log_sum_exp(&logits), max + x.iter().map(|x| (x - max).exp()).sum::<f64>().ln());
+    Outcome {
+        got: logits.iter().map(|x| x - got).collect(),
+        expected: x.iter().map(|x| x - expected).collect(),
+    }
+}

@@ -1,0 +1,116 @@
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use super::*;
+
+fn cases() -> impl Strategy<Value = Case> {
+    let cols = prop_oneof![1..70_usize, 150..330_usize, 470..520_usize, 1000..1100_usize];
+    (1..70_usize, cols, 1..14_usize, any::<bool>(), any::<u64>())
+        .prop_map(|(rows, cols, tokens, extreme, seed)| Case { rows, cols, tokens, extreme, seed })
+}
+
+/// Checks the chosen kernels of every instruction set against the reference and the scalar kernel.
+fn check(chosen: impl Fn(&Kernel) -> bool) {
+    let config = Config {
+        cases: 24,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let kernels: Vec<_> = Kernel::all().into_iter().filter(chosen).collect();
+    assert!(!kernels.is_empty());
+    for kernel in kernels {
+        let property = |case| {
+            let scalar = kernel.run(Isa::SCALAR, case);
+            prop_assert!(
+                scalar.error() <= kernel.tolerance(),
+                "scalar is off by {}",
+                scalar.error()
+            );
+            for isa in Isa::available().into_iter().skip(1) {
+                let outcome = kernel.run(isa, case);
+                prop_assert!(
+                    outcome.error() <= kernel.tolerance(),
+                    "{} is off by {}",
+                    isa.name(),
+                    outcome.error()
+                );
+                if let Kernel::Round(_)
+                | Kernel::Matrix(
+                    Some(Format::Ternary { group: None }),
+                    Rounding::Token { .. },
+                ) = kernel
+                {
+                    prop_assert_eq!(
+                        &outcome.got,
+                        &scalar.got,
+                        "{} has other integers than scalar",
+                        isa.name()
+                    );
+                }
+                let expected = scalar.got.iter().map(|&x| f64::from(x)).collect();
+                let distance = Outcome { got: outcome.got, expected }.error();
+                prop_assert!(
+                    distance <= kernel.tolerance().min(2e-5),
+                    "{} is {distance} from scalar",
+                    isa.name()
+                );
+            }
+            Ok(())
+        };
+        if let Err(failure) = TestRunner::new(config.clone()).run(&cases(), property) {
+            panic!("{}: {failure}", kernel.name());
+        }
+        let ran: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+        println!("{}: ran on {}", kernel.name(), ran.join(", "));
+    }
+}
+
+macro_rules! tests {
+    ($($name:ident: $kernels:pat,)*) => {
+        $(#[test]
+        fn $name() {
+            check(|kernel| matches!(kernel, $kernels));
+        })*
+
+        /// Fails to compile when a kernel has no test.
+        fn _all_are_tested(kernel: Kernel) {
+            match kernel { $($kernels)|* => {} }
+        }
+    };
+}
+
+tests! {
+    matrices: Kernel::Matrix(..),
+    attention: Kernel::Attention(_),
+    signs: Kernel::Signs,
+    rounding: Kernel::Round(_),
+    norms: Kernel::Norm,
+    rope: Kernel::Rope,
+    activations: Kernel::Gate(_) | Kernel::SoftCap,
+    softmax: Kernel::Softmax,
+}
+
+#[test]
+fn values_that_are_not_finite_are_not_rounded_away() {
+    for isa in Isa::available() {
+        for (at, bad) in [(0, f32::NAN), (21, f32::NAN), (39, f32::INFINITY)] {
+            let mut x = [1.0; 40];
+            x[at] = bad;
+            for rounding in [Rounding::Blocks, Rounding::Token { floor: 1e-5 }] {
+                let mut words = vec![0.0; rounding.row_words(x.len())];
+                isa.round(rounding, &x, &mut words);
+                let blocks: &[crate::inputs::Block] =
+                    bytemuck::cast_slice(&words[..Rounding::Blocks.row_words(40)]);
+                assert!(blocks[at / 32].scale.is_nan());
+            }
+            assert_eq!(isa.max(&x).is_nan(), bad.is_nan());
+        }
+    }
+}
+
+#[test]
+fn a_missing_instruction_set_is_named_with_the_choices() {
+    let message = Isa::named("sparc").unwrap_err().to_string();
+    assert!(message.contains("sparc") && message.contains("scalar"), "{message}");
+}

@@ -1,0 +1,159 @@
+//! Rows of activations, rounded for a matrix product.
+
+use bytemuck::{Pod, Zeroable};
+use citric_formats::BLOCK;
+
+use crate::Isa;
+use crate::arch::Simd;
+use crate::elementwise::{max_magnitude, update};
+
+/// How activations are rounded before they meet a matrix.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rounding {
+    /// To int8, with a scale for each block of 32, which contains outliers.
+    Blocks,
+    /// To int8, with one scale for the row, as ternary models are trained. The row's largest
+    /// magnitude counts as at least `floor`.
+    Token { floor: f32 },
+    /// Kept as floats for a float matrix, after [`Rounding::Token`] if a floor is given.
+    Float { token_floor: Option<f32> },
+}
+
+/// 32 activations: `scale * values[i]`. The sums let kernels use unsigned codes.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Block {
+    pub values: [i8; BLOCK],
+    pub scale: f32,
+    pub sum: f32,
+    pub half_sums: [f32; 2],
+}
+
+impl Block {
+    /// Values `4 quad` to `4 quad + 3`.
+    #[inline(always)]
+    pub fn quad(&self, quad: usize) -> u32 {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&self.values[4 * quad..][..4]))
+    }
+}
+
+const BLOCK_WORDS: usize = size_of::<Block>() / size_of::<f32>();
+
+impl Rounding {
+    /// How many words hold a row of `cols` rounded activations.
+    pub fn row_words(self, cols: usize) -> usize {
+        match self {
+            Self::Blocks => cols.div_ceil(BLOCK) * BLOCK_WORDS,
+            // The sum of the whole row follows the blocks.
+            Self::Token { .. } => cols.div_ceil(BLOCK) * BLOCK_WORDS + 1,
+            Self::Float { .. } => cols,
+        }
+    }
+}
+
+/// Rows that [`Isa::round`] has written, one after the other.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub(crate) words: &'a [f32],
+    pub(crate) cols: usize,
+    pub(crate) rounding: Rounding,
+}
+
+impl<'a> Inputs<'a> {
+    pub fn new(words: &'a [f32], cols: usize, rounding: Rounding) -> Self {
+        assert!(words.len().is_multiple_of(rounding.row_words(cols)));
+        Self { words, cols, rounding }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.words.len() / self.row_words()
+    }
+
+    pub fn slice(self, tokens: std::ops::Range<usize>) -> Self {
+        Self {
+            words: &self.words[tokens.start * self.row_words()..tokens.end * self.row_words()],
+            ..self
+        }
+    }
+
+    pub(crate) fn row_words(&self) -> usize {
+        self.rounding.row_words(self.cols)
+    }
+
+    /// The scale and the sum of a row in [`Rounding::Token`].
+    #[inline(always)]
+    pub(crate) fn token_scale_and_sum(row: &[f32]) -> (f32, f32) {
+        let first: &Block = bytemuck::from_bytes(bytemuck::cast_slice(&row[..BLOCK_WORDS]));
+        (first.scale, row[row.len() - 1])
+    }
+}
+
+impl Isa {
+    /// Rounds a row into [`Rounding::row_words`] words. A value that is not finite makes a NaN
+    /// scale, so that it shows in the results.
+    pub fn round(self, rounding: Rounding, x: &[f32], words: &mut [f32]) {
+        assert_eq!(words.len(), rounding.row_words(x.len()));
+        dispatch!(self, |s| match rounding {
+            Rounding::Blocks => _ = round_blocks(s, x, None, bytemuck::cast_slice_mut(words)),
+            Rounding::Token { floor } => {
+                let (sum, blocks) = words.split_last_mut().expect("the row ends with its sum");
+                let factor = int8_factor(max_magnitude(s, x), floor);
+                *sum = round_blocks(s, x, Some(factor), bytemuck::cast_slice_mut(blocks));
+            }
+            Rounding::Float { token_floor } => {
+                words.copy_from_slice(x);
+                if let Some(floor) = token_floor {
+                    let factor = s.splat(int8_factor(max_magnitude(s, x), floor));
+                    update!(s, x in words => s.div(s.round(s.mul(x, factor)), factor));
+                }
+            }
+        })
+    }
+}
+
+/// Keeps the factor finite where all values are zero.
+pub(crate) const TINY: f32 = 1e-20;
+
+/// What brings `magnitude` to 127. NaN stays NaN.
+#[inline(always)]
+pub(crate) fn int8_factor(magnitude: f32, floor: f32) -> f32 {
+    127.0 / if magnitude < floor { floor } else { magnitude }
+}
+
+/// Rounds by `factor`, or else by each block's own. Returns the sum of the rounded values.
+#[inline(always)]
+fn round_blocks<S: Simd>(s: S, x: &[f32], factor: Option<f32>, blocks: &mut [Block]) -> f32 {
+    let (whole, rest) = x.as_chunks::<BLOCK>();
+    let mut total = 0.0;
+    for (x, block) in whole.iter().zip(&mut *blocks) {
+        total += round_block(s, x, factor, block);
+    }
+    if !rest.is_empty() {
+        let mut padded = [0.0; BLOCK];
+        padded[..rest.len()].copy_from_slice(rest);
+        total += round_block(s, &padded, factor, &mut blocks[whole.len()]);
+    }
+    total
+}
+
+#[inline(always)]
+fn round_block<S: Simd>(s: S, x: &[f32; BLOCK], factor: Option<f32>, block: &mut Block) -> f32 {
+    let factor = match factor {
+        Some(factor) => factor,
+        None => int8_factor(max_magnitude(s, x), TINY),
+    };
+    for half in 0..2 {
+        let mut sum = s.splat(0.0);
+        for vector in 0..BLOCK / 2 / S::LANES {
+            let at = half * BLOCK / 2 + vector * S::LANES;
+            let rounded = s.round(s.mul(s.read(&x[at..]), s.splat(factor)));
+            // SAFETY: a block is a whole number of vectors, and `at` starts one of them.
+            unsafe { s.store_i8(block.values.as_mut_ptr().add(at), rounded) };
+            sum = s.add(sum, rounded);
+        }
+        block.half_sums[half] = s.sum_lanes(sum);
+    }
+    block.scale = 1.0 / factor;
+    block.sum = block.half_sums[0] + block.half_sums[1];
+    block.sum
+}

@@ -1,0 +1,100 @@
+//! How a row's codes are packed into 32-bit words.
+//!
+//! A *quad* is four neighbouring codes of a row, a byte each: what one lane of a dot-product
+//! instruction takes. A block has eight. Packing acts on the four bytes alike.
+
+use citric_formats::BLOCK;
+
+use crate::arch::Simd;
+
+pub const BLOCK_QUADS: usize = BLOCK / 4;
+
+pub trait Codes<S: Simd> {
+    const MAX: u8;
+    /// A unit is the fewest blocks that fill whole words.
+    const UNIT_BLOCKS: usize;
+    const UNIT_WORDS: usize;
+
+    /// Packs a unit, or the whole blocks that are left of a row, as `put(index, word)`.
+    fn pack(codes: &[u8], put: impl FnMut(usize, u32));
+
+    /// One quad of a unit, for every row of a panel. `quad` should be a constant.
+    ///
+    /// # Safety
+    /// `unit` points to the packed words, a vector for each, and the quad was packed.
+    unsafe fn quad(s: S, unit: *const u8, quad: usize) -> S::W;
+}
+
+#[inline(always)]
+pub fn quads(codes: &[u8]) -> impl Iterator<Item = u32> {
+    codes.as_chunks().0.iter().map(|&quad| u32::from_le_bytes(quad))
+}
+
+/// Codes of `N` bits, a block in `N` words.
+pub struct Bits<const N: usize>;
+
+/// Some bits of a code: they are `mask` in the code, and lie `shift` higher in a byte of `word`.
+#[derive(Clone, Copy)]
+struct Field {
+    word: usize,
+    shift: u32,
+    mask: u32,
+}
+
+impl<const N: usize> Bits<N> {
+    /// Where each quad lies. In the 5- and 6-bit forms most quads have the low bits of a word to
+    /// themselves, and the rest share what is left above them.
+    const FIELDS: [[Field; 3]; BLOCK_QUADS] = {
+        const fn field(word: usize, shift: usize, mask: u8) -> Field {
+            Field { word, shift: shift as u32, mask: mask as u32 * 0x0101_0101 }
+        }
+        let none = field(0, 0, 0);
+        let mut fields = [[none; 3]; BLOCK_QUADS];
+        let (mut quad, per_word) = (0, 8 / N);
+        while quad < BLOCK_QUADS {
+            fields[quad][0] = field(quad / per_word, quad % per_word * N, u8::MAX >> (8 - N));
+            quad += 1;
+        }
+        if N == 5 {
+            fields[5] = [field(0, 5, 0b00111), field(3, 2, 0b11000), none];
+            fields[6] = [field(1, 5, 0b00111), field(4, 2, 0b11000), none];
+            fields[7] = [field(2, 5, 0b00111), field(3, 4, 0b01000), field(4, 3, 0b10000)];
+        } else if N == 6 {
+            fields[6] = [field(0, 6, 0b000011), field(1, 4, 0b001100), field(2, 2, 0b110000)];
+            fields[7] = [field(3, 6, 0b000011), field(4, 4, 0b001100), field(5, 2, 0b110000)];
+        }
+        fields
+    };
+}
+
+impl<S: Simd, const N: usize> Codes<S> for Bits<N> {
+    /// Two bits hold only ternary codes.
+    const MAX: u8 = if N == 2 { 2 } else { u8::MAX >> (8 - N) };
+    const UNIT_BLOCKS: usize = 1;
+    const UNIT_WORDS: usize = N;
+
+    #[inline(always)]
+    fn pack(codes: &[u8], mut put: impl FnMut(usize, u32)) {
+        let mut words = [0; N];
+        for (quad, fields) in quads(&codes[..BLOCK]).zip(Self::FIELDS) {
+            for field in fields {
+                words[field.word] |= (quad & field.mask) << field.shift;
+            }
+        }
+        for (index, word) in words.into_iter().enumerate() {
+            put(index, word);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn quad(s: S, unit: *const u8, quad: usize) -> S::W {
+        let mut codes = s.splat_word(0);
+        unroll!(part in [0, 1, 2] if < if N.is_power_of_two() { 1 } else { 3 }, {
+            let Field { word, shift, mask } = Self::FIELDS[quad][part];
+            // SAFETY: the word is one of the unit's `N`.
+            let word = unsafe { s.load_words(unit.add(word * 4 * S::LANES)) };
+            codes = s.or(codes, s.and(s.shift_right(word, shift), s.splat_word(mask)));
+        });
+        codes
+    }
+}

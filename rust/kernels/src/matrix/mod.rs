@@ -1,0 +1,205 @@
+//! Weight matrices, laid out for one instruction set, and their products with activations.
+//!
+//! The unit of work is a *strip* of 32 rows, which is a few [panels](panel). A matrix is stored as
+//! *planes*: plane `p` holds panel `p` of every strip. A worker that goes from strip to strip
+//! therefore reads a few unbroken streams, which is how memory is read fastest.
+
+mod codes;
+mod panel;
+mod product;
+mod scales;
+mod tile;
+
+use citric_formats::{CodedRow, Format};
+
+pub(crate) use codes::{Bits, Codes, quads};
+pub use panel::Scratch;
+
+use crate::arch::Simd;
+use crate::elementwise::lanes;
+use crate::{Inputs, Isa, Rounding};
+use panel::Shape;
+use scales::{Lane, PerBlock, PerGroup, TwoLevel};
+
+/// Rows in a strip. A matrix is padded to whole strips.
+pub const STRIP: usize = 32;
+
+/// The widest matrix. Sums over a whole row stay exact in an `f32` up to here.
+pub const MAX_COLS: usize = 1 << 17;
+
+/// One token's results for a strip.
+pub type Strip = [f32; STRIP];
+
+/// Evaluates `$body` with `$shape` bound to the panel [`Shape`] of a format.
+macro_rules! with_shape {
+    ($s:ident, $format:expr, $cols:expr, |$shape:ident| $body:expr) => {
+        with_shape!(@arms $s, $format, $cols, $shape, $body;
+            Format::Q4 => Bits<4>, PerBlock;
+            Format::Q5 => Bits<5>, PerBlock;
+            Format::Q8 => Bits<8>, PerBlock;
+            Format::Q4Affine => Bits<4>, TwoLevel<true>;
+            Format::Q5Affine => Bits<5>, TwoLevel<true>;
+            Format::Q6 => Bits<6>, TwoLevel<false>;
+        )
+    };
+    (@arms $s:ident, $format:expr, $cols:expr, $shape:ident, $body:expr; $($name:path => $codes:ty, $scales:ty;)*) => {
+        match $format {
+            Format::Ternary { .. } => {
+                let $shape = ternary_shape($s, $format, $cols);
+                $body
+            }
+            $($name => {
+                let $shape = Shape::<_, $codes, $scales>::new($s, $cols, $format.scale_span($cols));
+                $body
+            })*
+        }
+    };
+}
+
+fn ternary_shape<S: Simd>(s: S, format: Format, cols: usize) -> Shape<S, S::Ternary, PerGroup> {
+    Shape::new(s, cols, format.scale_span(cols))
+}
+
+/// How a matrix lies in memory. Its bytes belong to the caller.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    isa: Isa,
+    /// `None` for floats.
+    format: Option<Format>,
+    rows: usize,
+    cols: usize,
+    lanes: usize,
+    panel_bytes: usize,
+}
+
+impl Layout {
+    pub fn new(isa: Isa, format: Option<Format>, rows: usize, cols: usize) -> Self {
+        assert!(rows > 0 && (1..=MAX_COLS).contains(&cols));
+        let (lanes, panel_bytes) = dispatch!(isa, |s| match format {
+            Some(format) => (lanes(s), with_shape!(s, format, cols, |shape| shape.bytes())),
+            None => (lanes(s), lanes(s) * cols * size_of::<f32>()),
+        });
+        Self { isa, format, rows, cols, lanes, panel_bytes }
+    }
+
+    pub fn format(&self) -> Option<Format> {
+        self.format
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    pub fn strips(&self) -> usize {
+        self.rows.div_ceil(STRIP)
+    }
+
+    pub fn planes(&self) -> usize {
+        STRIP / self.lanes
+    }
+
+    pub fn panel_bytes(&self) -> usize {
+        self.panel_bytes
+    }
+
+    pub fn plane_bytes(&self) -> usize {
+        self.strips() * self.panel_bytes
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.planes() * self.plane_bytes()
+    }
+
+    /// The rows of the `index`th panel in memory. Padding rows are left out; their bytes may be
+    /// anything, and so may their results.
+    pub fn panel_rows(&self, index: usize) -> std::ops::Range<usize> {
+        let first = index % self.strips() * STRIP + index / self.strips() * self.lanes;
+        first..self.rows.min(first + self.lanes)
+    }
+
+    /// Writes `coded` as row `row` into the bytes of that row's panel.
+    pub fn pack_codes(&self, row: usize, coded: &CodedRow, panel: &mut [u8]) {
+        let (format, cols, lane) =
+            (self.format.expect("the matrix has codes"), self.cols, row % self.lanes);
+        dispatch!(self.isa, |s| with_shape!(s, format, cols, |shape| shape
+            .pack(coded, lane, panel)))
+    }
+
+    /// Writes `weights` as row `row` into the bytes of that row's panel.
+    pub fn pack_floats(&self, row: usize, weights: &[f32], panel: &mut [u8]) {
+        assert!(self.format.is_none() && weights.len() == self.cols);
+        let mut lane = Lane { bytes: panel, lane: row % self.lanes, lanes: self.lanes };
+        for (col, weight) in weights.iter().enumerate() {
+            lane.put(col, weight.to_ne_bytes());
+        }
+    }
+
+    /// Packs a whole coded matrix on this thread. `read(row, coded)` supplies each row.
+    pub fn pack_with(
+        &self,
+        bytes: &mut [u8],
+        coded: &mut CodedRow,
+        mut read: impl FnMut(usize, &mut CodedRow),
+    ) {
+        for (index, panel) in bytes.chunks_exact_mut(self.panel_bytes).enumerate() {
+            for row in self.panel_rows(index) {
+                read(row, coded);
+                self.pack_codes(row, coded, panel);
+            }
+        }
+    }
+
+    /// Multiplies a strip of the matrix in `bytes` by each token of `inputs`.
+    pub fn multiply(
+        &self,
+        bytes: &[u8],
+        strip: usize,
+        inputs: Inputs,
+        sums: &mut [Strip],
+        scratch: &mut Scratch,
+    ) {
+        assert!(bytes.len() == self.bytes() && strip < self.strips());
+        assert!(inputs.cols == self.cols && inputs.words.len() == sums.len() * inputs.row_words());
+        let (first, stride, cols) =
+            (&bytes[strip * self.panel_bytes..], self.plane_bytes(), self.cols);
+        let Some(format) = self.format else {
+            assert!(
+                matches!(inputs.rounding, Rounding::Float { .. }),
+                "a float matrix needs float inputs"
+            );
+            let panel =
+                |plane: usize| bytemuck::cast_slice(&first[plane * stride..][..self.panel_bytes]);
+            return dispatch!(self.isa, |s| for plane in (0..self.planes()).step_by(2) {
+                product::multiply_floats(
+                    s,
+                    [panel(plane), panel(plane + 1)],
+                    inputs.words,
+                    sums,
+                    plane * self.lanes,
+                );
+            });
+        };
+        // SAFETY: the sizes were checked above, and the shape is the one that they were derived from.
+        dispatch!(self.isa, |s| unsafe {
+            match (format, inputs.rounding) {
+                (Format::Ternary { group: None }, Rounding::Token { .. }) => {
+                    let panels = ternary_shape(s, format, cols).at(first.as_ptr(), stride);
+                    product::multiply_integers(s, panels, inputs, sums, scratch);
+                }
+                _ => with_shape!(s, format, cols, |shape| {
+                    product::multiply::<tile::Scaled, _, _, _>(
+                        s,
+                        shape.at(first.as_ptr(), stride),
+                        inputs,
+                        sums,
+                        scratch,
+                    )
+                }),
+            }
+        })
+    }
+}

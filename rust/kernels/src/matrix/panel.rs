@@ -1,0 +1,256 @@
+//! Panels: as many rows as a vector has lanes, interleaved so that each lane sums its own row.
+//!
+//! ```text
+//! panel  = header, unit, unit, ...
+//! header = a vector or two of scales for each group of blocks
+//! unit   = the block's own scales, then a vector for each word of codes
+//! ```
+
+use std::marker::PhantomData;
+
+use citric_formats::{BLOCK, CodedRow};
+
+use super::codes::{BLOCK_QUADS, Codes};
+use super::scales::{Lane, Rule, Scales};
+use crate::arch::Simd;
+
+/// How far ahead of its reads each panel's stream is prefetched, in bytes.
+const PREFETCH: usize = 768;
+
+/// Neighbouring panels, as the tile kernels read them.
+///
+/// The `unsafe` methods need a panel and a block that exist. A block is given as a unit and a
+/// constant place in it.
+pub trait Panels<S: Simd>: Copy {
+    const MAX_CODE: u8;
+    const RULE: Rule;
+    const UNIT_BLOCKS: usize;
+
+    /// Counts quads from the start of the unit.
+    unsafe fn quad(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W;
+    unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2];
+    fn prefetch(self, s: S, panel: usize, unit: usize);
+}
+
+/// The shape of a panel with codes `C` and scales `K`.
+pub struct Shape<S, C, K> {
+    blocks: usize,
+    group_blocks: usize,
+    types: PhantomData<(S, C, K)>,
+}
+
+impl<S, C, K> Copy for Shape<S, C, K> {}
+
+impl<S, C, K> Clone for Shape<S, C, K> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<S: Simd, C: Codes<S>, K: Scales> Shape<S, C, K> {
+    const UNIT_BYTES: usize = (K::BLOCK_BYTES + 4 * C::UNIT_WORDS) * S::LANES;
+
+    pub fn new(_: S, cols: usize, group_cols: usize) -> Self {
+        const { assert!(C::UNIT_BLOCKS == 1 || K::BLOCK_BYTES == 0) };
+        Self { blocks: cols.div_ceil(BLOCK), group_blocks: group_cols / BLOCK, types: PhantomData }
+    }
+
+    fn header_bytes(self) -> usize {
+        self.blocks.div_ceil(self.group_blocks) * K::GROUP_BYTES * S::LANES
+    }
+
+    pub fn bytes(self) -> usize {
+        let words = (self.blocks * C::UNIT_WORDS).div_ceil(C::UNIT_BLOCKS);
+        self.header_bytes() + (self.blocks * K::BLOCK_BYTES + 4 * words) * S::LANES
+    }
+
+    /// Writes `row` into its lane of `panel`.
+    #[inline(always)]
+    pub fn pack(self, row: &CodedRow, lane: usize, panel: &mut [u8]) {
+        let lanes = S::LANES;
+        let (header, units) = panel.split_at_mut(self.header_bytes());
+        for (group, bytes) in header.chunks_exact_mut((K::GROUP_BYTES * lanes).max(1)).enumerate() {
+            K::pack_group(row, group, Lane { bytes, lane, lanes });
+        }
+        let codes = row.codes.chunks(C::UNIT_BLOCKS * BLOCK);
+        for (unit, (bytes, codes)) in units.chunks_mut(Self::UNIT_BYTES).zip(codes).enumerate() {
+            let (scales, words) = bytes.split_at_mut(K::BLOCK_BYTES * lanes);
+            K::pack_block(row, unit, Lane { bytes: scales, lane, lanes });
+            let mut words = Lane { bytes: words, lane, lanes };
+            C::pack(codes, |index, word| words.put(index, word.to_le_bytes()));
+        }
+    }
+
+    /// Panels of this shape, `stride` bytes apart.
+    pub fn at(self, first: *const u8, stride: usize) -> Packed<S, C, K> {
+        let group_inverse = (1_u64 << 32).div_ceil(self.group_blocks as u64);
+        Packed { first, stride, header_bytes: self.header_bytes(), group_inverse, shape: self }
+    }
+}
+
+/// Panels as they lie in a matrix.
+pub struct Packed<S, C, K> {
+    first: *const u8,
+    stride: usize,
+    header_bytes: usize,
+    /// Divides by the blocks in a group with a multiplication. Exact below 65,536 blocks.
+    group_inverse: u64,
+    shape: Shape<S, C, K>,
+}
+
+impl<S, C, K> Copy for Packed<S, C, K> {}
+
+impl<S, C, K> Clone for Packed<S, C, K> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<S: Simd, C: Codes<S>, K: Scales> Packed<S, C, K> {
+    /// The panels from `panel` on.
+    pub fn skip(self, panel: usize) -> Self {
+        Self { first: self.first.wrapping_add(panel * self.stride), ..self }
+    }
+
+    pub fn blocks(self) -> usize {
+        self.shape.blocks
+    }
+
+    #[inline(always)]
+    fn unit(self, panel: usize, unit: usize) -> *const u8 {
+        let offset = self.header_bytes + unit * Shape::<S, C, K>::UNIT_BYTES;
+        self.first.wrapping_add(panel * self.stride + offset)
+    }
+}
+
+impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
+    const MAX_CODE: u8 = C::MAX;
+    const RULE: Rule = K::RULE;
+    const UNIT_BLOCKS: usize = C::UNIT_BLOCKS;
+
+    #[inline(always)]
+    unsafe fn quad(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W {
+        // SAFETY: the codes follow the unit's scales, and the caller vouches for the unit.
+        unsafe { C::quad(s, self.unit(panel, unit).add(K::BLOCK_BYTES * S::LANES), quad) }
+    }
+
+    #[inline(always)]
+    unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2] {
+        let group = (((unit * C::UNIT_BLOCKS + place) as u64 * self.group_inverse) >> 32) as usize;
+        let header = panel * self.stride + group * K::GROUP_BYTES * S::LANES;
+        // SAFETY: the caller vouches for the block, and the header has an entry for its group.
+        unsafe { K::load(s, self.first.add(header), self.unit(panel, unit)) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, s: S, panel: usize, unit: usize) {
+        for line in 0..Shape::<S, C, K>::UNIT_BYTES.div_ceil(64) {
+            s.prefetch(self.unit(panel, unit).wrapping_add(PREFETCH + 64 * line));
+        }
+    }
+}
+
+/// Room in the L1 cache for a stretch of two panels, a byte for each code.
+#[repr(align(64))]
+pub struct Scratch([u8; 20 << 10]);
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
+
+/// A stretch of two panels of type `P`, unpacked once to serve many tokens.
+///
+/// ```text
+/// block = quad 0 of both panels, ..., quad 7 of both, then both panels' two vectors of scales
+/// ```
+#[derive(Clone, Copy)]
+pub struct Unpacked<P>(*const u8, PhantomData<P>);
+
+impl<P> Unpacked<P> {
+    const BLOCK_VECTORS: usize = 2 * (BLOCK_QUADS + 2);
+
+    /// The most blocks in a stretch.
+    pub const fn capacity<S: Simd>() -> usize
+    where
+        P: Panels<S>,
+    {
+        let blocks = size_of::<Scratch>() / (Self::BLOCK_VECTORS * 4 * S::LANES);
+        blocks - blocks % P::UNIT_BLOCKS
+    }
+
+    #[inline(always)]
+    fn offset<S: Simd>(block: usize, vector: usize, panel: usize) -> usize {
+        (block * Self::BLOCK_VECTORS + 2 * vector + panel) * 4 * S::LANES
+    }
+
+    /// Unpacks `blocks` blocks from the start of `first_unit` on.
+    ///
+    /// # Safety
+    /// Two panels have those blocks, which are no more than [`Self::capacity`]. The result is used
+    /// only while `scratch` stays as it is.
+    pub unsafe fn new<S: Simd>(
+        s: S,
+        panels: P,
+        first_unit: usize,
+        blocks: usize,
+        scratch: &mut Scratch,
+    ) -> Self
+    where
+        P: Panels<S>,
+    {
+        let to = scratch.0.as_mut_ptr();
+        enable!(
+            s,
+            for step in 0..blocks.div_ceil(P::UNIT_BLOCKS) {
+                let unit = first_unit + step;
+                for panel in 0..2 {
+                    panels.prefetch(s, panel, unit);
+                    unroll!(place in [0, 1, 2, 3, 4] if < P::UNIT_BLOCKS, {
+                        let block = step * P::UNIT_BLOCKS + place;
+                        if block < blocks {
+                            // SAFETY: the caller vouches for the block, and for the room.
+                            unsafe {
+                                let mut quads = [s.splat_word(0); BLOCK_QUADS];
+                                unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+                                    quads[quad] = panels.quad(s, panel, unit, place * BLOCK_QUADS + quad);
+                                });
+                                for quad in 0..BLOCK_QUADS {
+                                    s.store_words(to.add(Self::offset::<S>(block, quad, panel)), quads[quad]);
+                                }
+                                let scales = panels.scales(s, panel, unit, place);
+                                for i in 0..if P::RULE == Rule::Centred { 1 } else { 2 } {
+                                    s.store(to.add(Self::offset::<S>(block, BLOCK_QUADS + i, panel)).cast(), scales[i]);
+                                }
+                            }
+                        }
+                    });
+                }
+            }
+        );
+        Self(to, PhantomData)
+    }
+}
+
+impl<S: Simd, P: Panels<S>> Panels<S> for Unpacked<P> {
+    const MAX_CODE: u8 = P::MAX_CODE;
+    const RULE: Rule = P::RULE;
+    const UNIT_BLOCKS: usize = 1;
+
+    #[inline(always)]
+    unsafe fn quad(self, s: S, panel: usize, block: usize, quad: usize) -> S::W {
+        // SAFETY: the caller vouches that the block was unpacked.
+        unsafe { s.load_words(self.0.add(Self::offset::<S>(block, quad, panel))) }
+    }
+
+    #[inline(always)]
+    unsafe fn scales(self, s: S, panel: usize, block: usize, _: usize) -> [S::F; 2] {
+        let [a, b] = [0, 1].map(|i| Self::offset::<S>(block, BLOCK_QUADS + i, panel));
+        // SAFETY: the caller vouches that the block was unpacked, and all of the scratch is readable.
+        unsafe { [s.load(self.0.add(a).cast()), s.load(self.0.add(b).cast())] }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, _: S, _: usize, _: usize) {}
+}

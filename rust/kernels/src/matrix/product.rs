@@ -1,0 +1,142 @@
+//! Covering a strip of rows and any number of tokens with register tiles.
+
+use super::codes::Codes;
+use super::panel::{Packed, Panels, Scratch, Unpacked};
+use super::scales::Scales;
+use super::tile::{Integer, Operands, Tile};
+use super::{STRIP, Strip};
+use crate::arch::Simd;
+use crate::{Inputs, Rounding};
+
+/// Up to this many tokens, unpacking in registers beats unpacking into the cache.
+const FEW_TOKENS: usize = 4;
+
+/// Writes the sums of a strip of packed panels, as `L` keeps them.
+///
+/// # Safety
+/// `panels` are a whole strip, as wide as the inputs. There is a `Strip` of sums for each token.
+pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
+    s: S,
+    panels: Packed<S, C, K>,
+    inputs: Inputs,
+    sums: &mut [Strip],
+    scratch: &mut Scratch,
+) {
+    assert!(!matches!(inputs.rounding, Rounding::Float { .. }), "a coded matrix needs int8 inputs");
+    sums.fill([0.0; STRIP]);
+    let (tokens, blocks) = (sums.len(), panels.blocks());
+    let all = Operands {
+        inputs: inputs.words.as_ptr().cast(),
+        stride: inputs.row_words() * size_of::<f32>(),
+        blocks,
+        sums: sums.as_mut_ptr().cast(),
+    };
+    // SAFETY: every tile below stays within the strip's panels, the blocks and the tokens.
+    unsafe {
+        if const { S::LANES == 8 } && tokens == 1 {
+            // Four streams of reads are a tenth faster than two, on Zen 3.
+            return L::add::<S, _, 4, 1>(s, panels, all);
+        }
+        for panel in (0..STRIP / S::LANES).step_by(2) {
+            let (pair, operands) = (panels.skip(panel), all.skip(0, 0, panel * S::LANES));
+            if tokens <= FEW_TOKENS || const { S::TILE_TOKENS == 1 } {
+                add_tokens::<L, S, _, FEW_TOKENS>(s, pair, operands, tokens);
+                continue;
+            }
+            let stretch = Unpacked::<Packed<S, C, K>>::capacity();
+            for first in (0..blocks).step_by(stretch) {
+                let blocks = stretch.min(blocks - first);
+                let unpacked = Unpacked::new(s, pair, first / C::UNIT_BLOCKS, blocks, scratch);
+                add_tokens::<L, S, _, 6>(
+                    s,
+                    unpacked,
+                    Operands { blocks, ..operands.skip(0, first, 0) },
+                    tokens,
+                );
+            }
+        }
+    }
+}
+
+/// Adds two panels' products with `tokens` tokens, in tiles of at most `MOST`.
+#[inline(always)]
+unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const MOST: usize>(
+    s: S,
+    pair: P,
+    mut operands: Operands,
+    mut tokens: usize,
+) {
+    macro_rules! tiles {
+        ($($size:literal),*) => {$(
+            if const { $size <= MOST && $size <= S::TILE_TOKENS } {
+                while tokens >= $size {
+                    // SAFETY: the caller vouches for the panels, and this many tokens are left.
+                    unsafe { L::add::<S, P, 2, $size>(s, pair, operands) };
+                    operands = operands.skip($size, 0, 0);
+                    tokens -= $size;
+                }
+            }
+        )*};
+    }
+    tiles!(6, 4, 3, 2, 1);
+}
+
+/// Multiplies a strip with one scale a row by inputs with one scale a token, all in integers.
+///
+/// # Safety
+/// As for [`multiply`].
+pub unsafe fn multiply_integers<S: Simd, C: Codes<S>, K: Scales>(
+    s: S,
+    panels: Packed<S, C, K>,
+    inputs: Inputs,
+    sums: &mut [Strip],
+    scratch: &mut Scratch,
+) {
+    // SAFETY: the caller's duty.
+    unsafe { multiply::<Integer, S, C, K>(s, panels, inputs, sums, scratch) };
+    enable!(
+        s,
+        for (sums, row) in sums.iter_mut().zip(inputs.words.chunks_exact(inputs.row_words())) {
+            let (token_scale, token_sum) = Inputs::token_scale_and_sum(row);
+            for (panel, sums) in sums.chunks_exact_mut(S::LANES).enumerate() {
+                // SAFETY: the chunk is one vector, and the strip has a panel for each.
+                let (dots, [scales, _]) =
+                    unsafe { (s.load_words(sums.as_ptr().cast()), panels.scales(s, panel, 0, 0)) };
+                let centred = s.sub(s.to_float(dots), s.splat(token_sum));
+                s.write(sums, s.mul(centred, s.mul(scales, s.splat(token_scale))));
+            }
+        }
+    )
+}
+
+/// Multiplies float panels, which hold a vector for each column, by rows of float inputs.
+#[inline(always)]
+pub fn multiply_floats<S: Simd>(
+    s: S,
+    panels: [&[f32]; 2],
+    inputs: &[f32],
+    sums: &mut [Strip],
+    row: usize,
+) {
+    const TOKENS: usize = 4;
+    let cols = panels[0].len() / S::LANES;
+    for (sums, inputs) in sums.chunks_mut(TOKENS).zip(inputs.chunks(TOKENS * cols)) {
+        // A short tile repeats its last token.
+        let inputs: [&[f32]; TOKENS] =
+            std::array::from_fn(|t| &inputs[t.min(sums.len() - 1) * cols..][..cols]);
+        let mut tile = [[s.splat(0.0); 2]; TOKENS];
+        let columns = panels[0].chunks_exact(S::LANES).zip(panels[1].chunks_exact(S::LANES));
+        for (col, (left, right)) in (0..cols).zip(columns) {
+            let weights = [s.read(left), s.read(right)];
+            for t in 0..TOKENS {
+                for v in 0..2 {
+                    tile[t][v] = s.mul_add(weights[v], s.splat(inputs[t][col]), tile[t][v]);
+                }
+            }
+        }
+        for (sums, tile) in sums.iter_mut().zip(tile) {
+            s.write(&mut sums[row..], tile[0]);
+            s.write(&mut sums[row + S::LANES..], tile[1]);
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The rows of a step, and where each sits in its sequence.
+
+use std::ops::Range;
+
+use crate::{PAGE_TOKENS, PageId};
+
+/// Consecutive tokens of one sequence: a chunk of a prompt, or a next token and its drafts.
+#[derive(Clone, Copy)]
+pub struct Span<'a> {
+    pub tokens: &'a [u32],
+    /// Of the first token.
+    pub position: usize,
+    /// `[group][position / PAGE_TOKENS]`. `None` only where no token of the span can see. No other
+    /// span of the step may use the pages that this one writes.
+    pub pages: &'a [Vec<Option<PageId>>],
+    /// How many of the last tokens need logits.
+    pub outputs: usize,
+}
+
+impl Span<'_> {
+    pub(crate) fn page(&self, group: usize, index: usize) -> PageId {
+        self.pages[group][index].expect("a page that the span can see is present")
+    }
+
+    /// The span's positions, cut where pages end.
+    pub(crate) fn page_runs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (start, end) = (self.position, self.position + self.tokens.len());
+        let pages = start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
+        pages.map(move |page| start.max(page * PAGE_TOKENS)..end.min((page + 1) * PAGE_TOKENS))
+    }
+}
+
+/// Spans, laid end to end as rows.
+pub struct Batch<'a> {
+    /// Each with its first row.
+    pub spans: Vec<(usize, Span<'a>)>,
+    /// Each row's token and position.
+    pub rows: Vec<(u32, usize)>,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(spans: impl IntoIterator<Item = Span<'a>>) -> Self {
+        let mut batch = Self { spans: Vec::new(), rows: Vec::new() };
+        for span in spans.into_iter().filter(|span| !span.tokens.is_empty()) {
+            batch.spans.push((batch.rows.len(), span));
+            batch.rows.extend(span.tokens.iter().copied().zip(span.position..));
+        }
+        batch
+    }
+
+    /// Drops the rows that need no logits, and returns where the others were.
+    pub fn keep_outputs(&mut self) -> Vec<Range<usize>> {
+        let mut kept = Vec::new();
+        *self = Self::new(self.spans.iter().map(|&(first, span)| {
+            let skipped = span.tokens.len() - span.outputs;
+            kept.push(first + skipped..first + span.tokens.len());
+            Span { tokens: &span.tokens[skipped..], position: span.position + skipped, ..span }
+        }));
+        kept
+    }
+}

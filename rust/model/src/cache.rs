@@ -1,0 +1,178 @@
+//! The memory behind the KV cache. Which sequence holds which page is the engine's business.
+
+use std::ops::Range;
+
+use citric_checkpoint::Config;
+use citric_kernels::Isa;
+use citric_kernels::attention::{CacheType, HeadLayout};
+use citric_pool::HugeBuffer;
+
+use crate::Error;
+
+/// Pages come from slabs of about this size, which become resident as they are written.
+const SLAB_BYTES: usize = 64 << 20;
+
+/// Released pages that stay resident in each group, since they are often wanted again at once.
+const SPARE_PAGES: usize = 8;
+
+/// The layers that have one window. A page of a group holds 32 positions of all its layers.
+#[derive(Clone, Copy, Debug)]
+pub struct CacheGroup {
+    pub window: Option<usize>,
+    pub page_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PageId(pub u32);
+
+/// Where a layer's keys and values lie in a page.
+#[derive(Clone, Copy)]
+pub struct LayerCache {
+    pub group: usize,
+    pub layout: HeadLayout,
+    offset: usize,
+    kv_heads: usize,
+}
+
+impl LayerCache {
+    fn bytes(&self) -> Range<usize> {
+        self.offset..self.offset + self.kv_heads * self.layout.page_bytes()
+    }
+}
+
+struct Store {
+    page_bytes: usize,
+    slab_pages: usize,
+    slabs: Vec<HugeBuffer>,
+    /// Pages that were ever handed out.
+    used: usize,
+    spare: Vec<PageId>,
+    discarded: Vec<PageId>,
+}
+
+impl Store {
+    fn locate(&self, page: PageId) -> (usize, Range<usize>) {
+        let start = page.0 as usize % self.slab_pages * self.page_bytes;
+        (page.0 as usize / self.slab_pages, start..start + self.page_bytes)
+    }
+}
+
+pub struct Cache {
+    groups: Vec<CacheGroup>,
+    stores: Vec<Store>,
+    layers: Vec<LayerCache>,
+}
+
+impl Cache {
+    pub fn new(config: &Config, isa: Isa, cache_type: CacheType) -> Self {
+        let (mut groups, mut layers) = (Vec::<CacheGroup>::new(), Vec::new());
+        for layer in &config.layers {
+            if let Some(source) = layer.kv_source {
+                layers.push(layers[source]);
+                continue;
+            }
+            let group =
+                groups.iter().position(|group| group.window == layer.window).unwrap_or_else(|| {
+                    groups.push(CacheGroup { window: layer.window, page_bytes: 0 });
+                    groups.len() - 1
+                });
+            let layout = HeadLayout { isa, cache_type, head_dim: layer.head_dim };
+            let place = LayerCache {
+                group,
+                layout,
+                offset: groups[group].page_bytes,
+                kv_heads: layer.kv_heads,
+            };
+            groups[group].page_bytes = place.bytes().end;
+            layers.push(place);
+        }
+        let store = |&CacheGroup { page_bytes, .. }: &CacheGroup| Store {
+            page_bytes,
+            slab_pages: SLAB_BYTES.div_ceil(page_bytes),
+            slabs: Vec::new(),
+            used: 0,
+            spare: Vec::new(),
+            discarded: Vec::new(),
+        };
+        Self { stores: groups.iter().map(store).collect(), groups, layers }
+    }
+
+    pub fn groups(&self) -> &[CacheGroup] {
+        &self.groups
+    }
+
+    pub fn layer(&self, layer: usize) -> LayerCache {
+        self.layers[layer]
+    }
+
+    pub fn allocate(&mut self, group: usize) -> Result<PageId, Error> {
+        let store = &mut self.stores[group];
+        if let Some(page) = store.spare.pop().or_else(|| store.discarded.pop()) {
+            return Ok(page);
+        }
+        if store.used == store.slabs.len() * store.slab_pages {
+            store.slabs.push(HugeBuffer::new(store.slab_pages * store.page_bytes)?);
+        }
+        store.used += 1;
+        Ok(PageId(store.used as u32 - 1))
+    }
+
+    pub fn release(&mut self, group: usize, page: PageId) {
+        // A lone group can only reuse its own pages, so it never outgrows the budget by keeping them.
+        let lone = self.stores.len() == 1;
+        let store = &mut self.stores[group];
+        if lone || store.spare.len() < SPARE_PAGES {
+            store.spare.push(page);
+        } else {
+            let (slab, bytes) = store.locate(page);
+            store.slabs[slab].discard(bytes);
+            store.discarded.push(page);
+        }
+    }
+
+    /// Gives all memory back. No page may be in use.
+    pub fn clear(&mut self) {
+        for store in &mut self.stores {
+            *store = Store {
+                slabs: Vec::new(),
+                used: 0,
+                spare: Vec::new(),
+                discarded: Vec::new(),
+                ..*store
+            };
+        }
+    }
+
+    /// One KV head's part of a page.
+    pub fn head(&self, layer: LayerCache, page: PageId, head: usize) -> &[u8] {
+        let (store, len) = (&self.stores[layer.group], layer.layout.page_bytes());
+        let (slab, bytes) = store.locate(page);
+        &store.slabs[slab][bytes][layer.offset + head * len..][..len]
+    }
+
+    /// A layer's part of each of `pages`, whose ids must rise.
+    pub fn layers_mut(
+        &mut self,
+        layer: LayerCache,
+        pages: impl Iterator<Item = PageId>,
+    ) -> impl Iterator<Item = &mut [u8]> {
+        let Store { page_bytes, slab_pages, ref mut slabs, .. } = self.stores[layer.group];
+        let (mut slabs, mut slab) = (slabs.iter_mut(), [].chunks_exact_mut(1));
+        let (mut next_slab, mut next_page) = (0, 0);
+        pages.map(move |PageId(page)| {
+            let (wanted_slab, wanted_page) =
+                (page as usize / slab_pages, page as usize % slab_pages);
+            if wanted_slab >= next_slab {
+                slab = slabs
+                    .nth(wanted_slab - next_slab)
+                    .expect("the page exists")
+                    .chunks_exact_mut(page_bytes);
+                (next_slab, next_page) = (wanted_slab + 1, 0);
+            }
+            let skipped =
+                wanted_page.checked_sub(next_page).expect("no page is written twice in a step");
+            next_page = wanted_page + 1;
+            &mut slab.nth(skipped).expect("the page exists")[layer.bytes()]
+        })
+    }
+}

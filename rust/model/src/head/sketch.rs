@@ -1,0 +1,222 @@
+//! The sketch head: estimate every logit from about a bit a weight, then rescore the best.
+//!
+//! Hidden states have a few huge directions. Along those, each row of the head is kept at 8 bits;
+//! of what remains, only the signs are kept.
+
+use citric_checkpoint::Config;
+use citric_formats::{CodedRow, Format};
+use citric_kernels::matrix::{Layout, STRIP};
+use citric_kernels::signs::{self, BAND, Tables};
+use citric_kernels::{Inputs, Isa, Rounding};
+use citric_pool::{HugeBuffer, PerWorker, Team};
+
+use super::stored::{Basis, COEFFICIENT_BYTES, Check, DIRECTIONS, Stored};
+use super::{Candidate, ExactHead, Query};
+use crate::ops::Workspace;
+use crate::profile::Profile;
+use crate::rows::Rows;
+use crate::{Error, Options};
+
+pub const DEFAULT_CANDIDATES: usize = 1024;
+
+/// An estimate is raised by this many times the length of the state's rest, times the row's scale.
+/// That is a multiple of its standard error, so rows that the sketch knows least get their chance.
+const OPTIMISM: f32 = 1.0;
+
+/// Rows that a worker scores at a time. They stay in the cache for all queries.
+const CHUNK: usize = 8 * BAND;
+
+/// The cut-off is the score of this rank in an even sample of the scores. The shortlist's length
+/// then varies by about an eighth, and no pass over all scores is serial.
+const SAMPLE_RANK: usize = 64;
+
+pub struct SketchHead {
+    isa: Isa,
+    vocab: usize,
+    candidates: usize,
+    check: Check,
+    basis: Basis,
+    coefficient_layout: Layout,
+    /// The coefficients, laid out, then the signs.
+    bytes: HugeBuffer,
+    workspaces: PerWorker<Workspace>,
+    queries: Vec<Prepared>,
+    /// Each query's coefficients, rounded.
+    amounts: Rows,
+    scores: Rows,
+    shortlists: Vec<Vec<Candidate>>,
+}
+
+/// A hidden state, ready for both stages.
+#[derive(Default)]
+struct Prepared {
+    rounded: Vec<f32>,
+    amounts: [f32; DIRECTIONS],
+    tables: Tables,
+    cutoff: f32,
+    spare: [Vec<f32>; 2],
+}
+
+impl SketchHead {
+    pub fn candidates(options: &Options) -> usize {
+        options.sketch_candidates.unwrap_or(DEFAULT_CANDIDATES).max(1)
+    }
+
+    pub fn bytes(config: &Config) -> usize {
+        config.vocab_size * (DIRECTIONS + 2)
+            + Stored::sign_bytes(config.vocab_size, config.hidden_size)
+    }
+
+    pub fn new(
+        stored: &[u8],
+        exact: &ExactHead,
+        candidates: usize,
+        team: &Team,
+    ) -> Result<Self, Error> {
+        let (isa, vocab) = (exact.isa, exact.tensor.rows());
+        let Stored { check, basis, coefficients, signs } =
+            Stored::read(stored, vocab, exact.tensor.cols());
+        let layout = Layout::new(isa, Some(Format::Q8), vocab.next_multiple_of(BAND), DIRECTIONS);
+        let mut bytes = HugeBuffer::resident(layout.bytes() + signs.len(), team)?;
+        let (laid_out, rest) = bytes.split_at_mut(layout.bytes());
+        team.for_each_chunk(rest, 1 << 20, |index, part, _| {
+            part.copy_from_slice(&signs[index << 20..][..part.len()])
+        });
+        layout.pack_with(laid_out, &mut CodedRow::new(Format::Q8, DIRECTIONS), |token, row| {
+            let stored = &coefficients.as_chunks::<COEFFICIENT_BYTES>().0[token.min(vocab - 1)];
+            let (&scale, codes) = stored.split_first_chunk().expect("the scale comes first");
+            row.scales[0] = f32::from_le_bytes(scale);
+            row.codes.copy_from_slice(codes);
+        });
+        Ok(Self {
+            isa,
+            vocab,
+            candidates,
+            check,
+            basis,
+            coefficient_layout: layout,
+            bytes,
+            workspaces: PerWorker::new(team.threads(), Workspace::default),
+            queries: Vec::new(),
+            amounts: Rows::default(),
+            scores: Rows::default(),
+            shortlists: Vec::new(),
+        })
+    }
+
+    pub fn check(&self) -> Check {
+        self.check
+    }
+
+    pub fn shortlists(
+        &mut self,
+        team: &Team,
+        exact: &ExactHead,
+        hidden: &Rows,
+        queries: &[Query],
+        profile: &mut Profile,
+    ) -> &mut [Vec<Candidate>] {
+        profile.start(team);
+        if self.queries.len() < queries.len() {
+            self.queries.resize_with(queries.len(), Prepared::default);
+            self.shortlists.resize_with(queries.len(), Vec::new);
+        }
+        self.prepare(team, hidden, queries);
+        profile.lap(team, "sketch: query");
+        self.score(team, hidden.width());
+        profile.lap(team, "sketch: scan");
+        self.select(team, queries);
+        profile.lap(team, "sketch: selection");
+
+        let shortlists = &mut self.shortlists[..queries.len()];
+        let mut strips = Vec::new();
+        for (shortlist, query) in shortlists.iter_mut().zip(&self.queries) {
+            let input = Inputs::new(&query.rounded, hidden.width(), Rounding::Blocks);
+            strips.extend(shortlist.chunks_mut(STRIP).map(|candidates| (input, candidates)));
+        }
+        team.for_each_mut(&mut strips, |_, (input, candidates), worker| {
+            exact.rescore(*input, candidates, worker)
+        });
+        profile.lap(team, "sketch: rescoring");
+        shortlists
+    }
+
+    fn prepare(&mut self, team: &Team, hidden: &Rows, queries: &[Query]) {
+        let isa = self.isa;
+        team.for_each_mut(&mut self.queries[..queries.len()], |index, query, _| {
+            let (state, [rest, spare]) = (&hidden[queries[index].output], &mut query.spare);
+            query.rounded.resize(Rounding::Blocks.row_words(state.len()), 0.0);
+            isa.round(Rounding::Blocks, state, &mut query.rounded);
+            state.clone_into(rest);
+            query.amounts = self.basis.split_state(isa, rest, spare);
+            query.tables.set(rest, OPTIMISM * isa.dot(rest, rest).sqrt());
+        });
+        let width = Rounding::Blocks.row_words(DIRECTIONS);
+        let rows = self.amounts.reshape(queries.len(), width).values().chunks_exact_mut(width);
+        rows.zip(&self.queries)
+            .for_each(|(words, query)| isa.round(Rounding::Blocks, &query.amounts, words));
+    }
+
+    fn score(&mut self, team: &Team, hidden: usize) {
+        let (layout, count) = (self.coefficient_layout, self.amounts.len());
+        let (coefficients, signs) = self.bytes.split_at(layout.bytes());
+        let amounts = Inputs::new(self.amounts.values(), DIRECTIONS, Rounding::Blocks);
+        let scores = self.scores.reshape(count, layout.rows()).values();
+        team.for_each_tile(scores, layout.rows(), [count.max(1), CHUNK], |mut tile, worker| {
+            let (tokens, mut workspace) = (tile.cols(), self.workspaces.get(worker));
+            for first in tokens.clone().step_by(STRIP) {
+                for (query, sums) in workspace
+                    .multiply(0, layout, coefficients, first / STRIP, amounts)
+                    .iter()
+                    .enumerate()
+                {
+                    tile.row(query)[first - tokens.start..][..STRIP].copy_from_slice(sums);
+                }
+            }
+            let band = signs::band_bytes(hidden);
+            let bands = &signs[tokens.start / BAND * band..tokens.end / BAND * band];
+            for query in tile.rows() {
+                self.isa.add_sign_products(bands, &self.queries[query].tables, tile.row(query));
+            }
+        });
+    }
+
+    fn select(&mut self, team: &Team, queries: &[Query]) {
+        let (vocab, scores) = (self.vocab, &self.scores);
+        team.for_each_mut(&mut self.queries[..queries.len()], |index, query, _| {
+            let wanted = self.candidates.saturating_add(queries[index].include.len());
+            // An odd stride does not fall into step with the patterns of a vocabulary.
+            let (stride, sample) = ((wanted / SAMPLE_RANK) | 1, &mut query.spare[0]);
+            sample.clear();
+            sample.extend(scores[index][..vocab].iter().step_by(stride));
+            query.cutoff = match wanted < vocab {
+                true => {
+                    *sample.select_nth_unstable_by((wanted - 1) / stride, |a, b| b.total_cmp(a)).1
+                }
+                false => f32::NEG_INFINITY,
+            };
+        });
+        team.for_each_mut(&mut self.shortlists[..queries.len()], |index, shortlist, _| {
+            let cutoff = self.queries[index].cutoff;
+            let listed = |token: u32| Candidate { token, logit: 0.0 };
+            shortlist.clear();
+            for (first, scores) in (0..).step_by(32).zip(scores[index][..vocab].chunks(32)) {
+                // NaN is listed, so that a broken model shows in the logits.
+                let is_out = |score: &f32| *score < cutoff;
+                if !scores.iter().fold(true, |all, score| all & is_out(score)) {
+                    shortlist.extend(
+                        (first..)
+                            .zip(scores)
+                            .filter(|(_, score)| !is_out(score))
+                            .map(|(token, _)| listed(token)),
+                    );
+                }
+            }
+            if !queries[index].include.is_empty() {
+                shortlist.extend(queries[index].include.iter().copied().map(listed));
+                shortlist.sort_by_key(|candidate| candidate.token);
+                shortlist.dedup_by_key(|candidate| candidate.token);
+            }
+        });
+    }
+}

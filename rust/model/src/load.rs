@@ -1,0 +1,91 @@
+//! From a checkpoint to a model that is ready to run.
+
+use std::ops::ControlFlow;
+
+use citric_checkpoint::{Checkpoint, Progress, cache};
+use citric_pool::{Team, available_memory};
+
+use crate::head::{self, ExactHead, SketchHead};
+use crate::info::{Sizes, Verdict};
+use crate::profile::Profile;
+use crate::transformer::Transformer;
+use crate::{Error, HeadChoice, Info, Model, Options, calibration, matrix};
+
+impl Model {
+    pub fn load(
+        checkpoint: &Checkpoint,
+        options: &Options,
+        team: &Team,
+        progress: &Progress,
+    ) -> Result<Self, Error> {
+        let config = checkpoint.config();
+        let needed = Self::preview(checkpoint, options)?.weight_bytes;
+        if let Some(available) = available_memory().filter(|&available| available < needed) {
+            return Err(Error::TooLarge { needed, available });
+        }
+
+        let weights = checkpoint.weights(options.weights, &options.cache_dir, team, progress)?;
+        let mut exact = ExactHead::new(weights.head.clone(), config, options, team)?;
+        let (weights, arena) = matrix::lay_out(weights, options, team, progress)?;
+        let sizes = Sizes { matrices: arena.len(), head: exact.bytes() };
+        let mut transformer = Transformer::new(config, weights, arena, options, team);
+
+        let (sketch, reason) = match options.reason_for_exact_head(config)? {
+            Some(reason) => (None, reason.to_owned()),
+            None => {
+                let name = format!(
+                    "{}-{}-{}",
+                    checkpoint.fingerprint(),
+                    options.weights.name(),
+                    head::SKETCH_NAME
+                );
+                let blob = cache::blob(&options.cache_dir, &name, || {
+                    let states = calibration::hidden_states(
+                        &mut transformer,
+                        &mut exact,
+                        options,
+                        team,
+                        progress,
+                    )?;
+                    head::build_sketch(&mut exact, &states, team, progress)
+                })?;
+                let sketch = SketchHead::new(&blob, &exact, SketchHead::candidates(options), team)?;
+                let (check, wanted) = (sketch.check(), options.head == HeadChoice::Sketch);
+                ((wanted || check.passed()).then_some(sketch), check.to_string())
+            }
+        };
+        match sketch {
+            Some(_) => exact.put_away(),
+            None => exact.lay_out(team)?,
+        }
+
+        let info =
+            Info::new(checkpoint, options, sizes, Verdict { sketch: sketch.is_some(), reason })?;
+        Ok(Self { transformer, exact, sketch, info, profile: Profile::default() })
+    }
+
+    /// What [`Self::info`] would say if a sketch passed its check, from the file's headers alone.
+    pub fn preview(checkpoint: &Checkpoint, options: &Options) -> Result<Info, Error> {
+        let summary = checkpoint.summary(options.weights);
+        let head = summary.head_bytes as usize;
+        let reason = options.reason_for_exact_head(checkpoint.config())?;
+        let verdict = Verdict {
+            sketch: reason.is_none(),
+            reason: reason.unwrap_or("a sketch is built and checked at first load").to_owned(),
+        };
+        Info::new(
+            checkpoint,
+            options,
+            Sizes { matrices: summary.memory_bytes as usize - head, head },
+            verdict,
+        )
+    }
+}
+
+/// Tells `progress`, which may end the load.
+pub fn report(progress: &Progress, stage: &str, done: usize, total: usize) -> Result<(), Error> {
+    match progress(stage, done as u64, total as u64) {
+        ControlFlow::Continue(()) => Ok(()),
+        ControlFlow::Break(()) => Err(citric_checkpoint::Error::Interrupted.into()),
+    }
+}

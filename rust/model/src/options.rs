@@ -1,0 +1,91 @@
+//! What a user can choose about a model, and what `auto` comes to.
+
+use std::path::PathBuf;
+
+use citric_checkpoint::{Config, Precision};
+use citric_kernels::attention::CacheType;
+use citric_kernels::{Isa, Rounding, signs};
+
+use crate::Error;
+
+/// Below this many tokens, rescoring the candidates costs as much as the sketch saves.
+const SMALLEST_SKETCHED_VOCAB: usize = 16_384;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadChoice {
+    Auto,
+    Sketch,
+    Exact,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KvChoice {
+    Auto,
+    Int8,
+    F16,
+}
+
+pub struct Options<'a> {
+    pub weights: Precision,
+    pub head: HeadChoice,
+    pub kv: KvChoice,
+    pub isa: Isa,
+    pub context: Option<usize>,
+    pub cache_dir: PathBuf,
+    /// About how many tokens the sketch passes on to be rescored.
+    pub sketch_candidates: Option<usize>,
+    /// Openings for the text that calibration samples. Called only if a sketch must be built.
+    pub seed_prompts: &'a (dyn Fn() -> Vec<Vec<u32>> + Sync),
+}
+
+impl Options<'_> {
+    pub(crate) fn is_reference(&self) -> bool {
+        self.weights == Precision::F32
+    }
+
+    pub(crate) fn context(&self, config: &Config) -> Result<usize, Error> {
+        match self.context.unwrap_or(config.context) {
+            context if (1..=config.context).contains(&context) => Ok(context),
+            wanted => Err(Error::Context { wanted, most: config.context }),
+        }
+    }
+
+    pub(crate) fn cache_type(&self) -> CacheType {
+        match self.kv {
+            KvChoice::Int8 => CacheType::Int8,
+            KvChoice::Auto if self.is_reference() => CacheType::F32,
+            KvChoice::Auto | KvChoice::F16 => CacheType::F16,
+        }
+    }
+
+    /// For the inputs of the decoder's projections.
+    pub(crate) fn rounding(&self, config: &Config) -> Rounding {
+        match config.token_rounding {
+            rounding if self.is_reference() => Rounding::Float {
+                token_floor: rounding.filter(|r| r.in_reference).map(|r| r.floor),
+            },
+            Some(rounding) => Rounding::Token { floor: rounding.floor },
+            None => Rounding::Blocks,
+        }
+    }
+
+    /// Why the exact head serves alone, if that is known before a sketch is tried.
+    pub(crate) fn reason_for_exact_head(
+        &self,
+        config: &Config,
+    ) -> Result<Option<&'static str>, Error> {
+        let obstacle = if self.is_reference() {
+            Some("the reference mode rounds nothing")
+        } else {
+            (config.hidden_size > signs::MAX_COLS).then_some("the model is too wide for a sketch")
+        };
+        match (self.head, obstacle) {
+            (HeadChoice::Exact, _) => Ok(Some("it was asked for")),
+            (HeadChoice::Sketch, Some(obstacle)) => Err(Error::NoSketch(obstacle)),
+            (HeadChoice::Auto, None) if config.vocab_size < SMALLEST_SKETCHED_VOCAB => {
+                Ok(Some("the vocabulary is too small to gain from a sketch"))
+            }
+            _ => Ok(obstacle),
+        }
+    }
+}

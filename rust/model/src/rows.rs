@@ -1,0 +1,101 @@
+//! Buffers with a row for each token of a step. They grow to the largest step and stay.
+
+use std::ops::{Index, Range};
+
+use citric_kernels::{Floats, Inputs, Isa, Rounding};
+use citric_pool::{PerWorker, Team};
+
+#[derive(Default)]
+pub struct Rows {
+    values: Floats,
+    width: usize,
+}
+
+impl Rows {
+    /// The contents become arbitrary.
+    pub fn reshape(&mut self, len: usize, width: usize) -> &mut Self {
+        self.width = width;
+        self.values.resize(len * width);
+        self
+    }
+
+    pub fn len(&self) -> usize {
+        self.values.len().checked_div(self.width).unwrap_or(0)
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub fn values(&mut self) -> &mut [f32] {
+        &mut self.values
+    }
+
+    /// Calls `job(index, row, worker)` for each row, in parallel.
+    pub fn update(&mut self, team: &Team, job: impl Fn(usize, &mut [f32], usize) + Sync) {
+        team.for_each_chunk(&mut self.values, self.width.max(1), job);
+    }
+
+    /// Keeps only the rows in `ranges`, which rise.
+    pub fn keep(&mut self, ranges: &[Range<usize>]) {
+        let mut len = 0;
+        for rows in ranges {
+            self.values
+                .copy_within(rows.start * self.width..rows.end * self.width, len * self.width);
+            len += rows.len();
+        }
+        self.values.resize(len * self.width);
+    }
+}
+
+impl Index<usize> for Rows {
+    type Output = [f32];
+
+    fn index(&self, row: usize) -> &[f32] {
+        &self.values[row * self.width..][..self.width]
+    }
+}
+
+/// Rows that are ready to be multiplied by a matrix.
+pub struct Rounded {
+    isa: Isa,
+    rounding: Rounding,
+    rows: Rows,
+    cols: usize,
+    spare: PerWorker<Floats>,
+}
+
+impl Rounded {
+    pub fn new(isa: Isa, rounding: Rounding, threads: usize) -> Self {
+        Self {
+            isa,
+            rounding,
+            rows: Rows::default(),
+            cols: 1,
+            spare: PerWorker::new(threads, Floats::default),
+        }
+    }
+
+    /// Rounds `len` rows of `cols` values, which `make(index, row)` writes.
+    pub fn fill(
+        &mut self,
+        team: &Team,
+        [len, cols]: [usize; 2],
+        make: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Inputs<'_> {
+        self.cols = cols;
+        self.rows.reshape(len, self.rounding.row_words(cols)).update(
+            team,
+            |index, words, worker| {
+                let mut spare = self.spare.get(worker);
+                make(index, spare.resize(cols));
+                self.isa.round(self.rounding, &spare, words);
+            },
+        );
+        self.inputs()
+    }
+
+    pub fn inputs(&self) -> Inputs<'_> {
+        Inputs::new(&self.rows.values, self.cols, self.rounding)
+    }
+}
