@@ -1,0 +1,52 @@
+//! Times decoding with no Python in the way.
+//!
+//! ```sh
+//! echo | cargo run --release --example decode -- MODEL CACHE_DIR THREADS TOKENS
+//! ```
+//!
+//! For each line of input it decodes TOKENS greedy tokens from a prompt of one, with the sketch
+//! head and no drafts, and prints the tokens a second. So a caller can interleave its own runs.
+
+use std::error::Error;
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use citric_checkpoint::Checkpoint;
+use citric_engine::{Engine, Params, Settings, Speculate};
+use citric_model::{HeadChoice, Isa, KvChoice, Options, Precision};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let [model, cache_dir, threads, tokens] = &args[..] else {
+        return Err("usage: decode MODEL CACHE_DIR THREADS TOKENS".into());
+    };
+    let options = Options {
+        weights: Precision::Auto,
+        head: HeadChoice::Sketch,
+        kv: KvChoice::Auto,
+        isa: Isa::from_env()?,
+        context: None,
+        cache_dir: cache_dir.into(),
+        sketch_candidates: None,
+        seed_prompts: &Vec::new,
+    };
+    let settings =
+        Settings { threads: Some(threads.parse()?), prefix_cache: false, ..Settings::default() };
+    let params = Params {
+        max_tokens: tokens.parse()?,
+        temperature: 0.0,
+        speculate: Speculate::Fixed(0),
+        ..Params::default()
+    };
+    let checkpoint = Checkpoint::open(model.as_ref())?;
+    let (engine, _) =
+        Engine::load(&checkpoint, &options, &settings, &|_, _, _| ControlFlow::Continue(()))?;
+
+    for line in std::io::stdin().lines() {
+        line?;
+        let began = Instant::now();
+        let reply = engine.submit(vec![1], params.clone())?.result()?;
+        println!("{:.2}", reply.tokens.len() as f64 / began.elapsed().as_secs_f64());
+    }
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! How many bytes of KV cache there are, and how many a sequence needs.
+
+use std::ops::Range;
+
+use crate::Error;
+use crate::backend::{CacheGroup, PAGE_TOKENS};
+
+/// The default budget where the system does not say how much memory is free.
+const FALLBACK_BYTES: usize = 4 << 30;
+
+/// Under the default budget, idle prefixes keep the larger of these.
+const IDLE_BYTES: usize = 256 << 20;
+const IDLE_TOKENS: usize = 8192;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Budget {
+    pub groups: Vec<CacheGroup>,
+    pub bytes: usize,
+    /// The part of `bytes` that pages without a user may take.
+    pub idle_bytes: usize,
+}
+
+impl Budget {
+    /// A budget that the user gave is there to be filled. The default one is most of the free
+    /// memory, which the prefix cache should not creep into.
+    pub fn new(groups: Vec<CacheGroup>, given_bytes: Option<usize>) -> Self {
+        let bytes = given_bytes.unwrap_or_else(|| {
+            citric_pool::available_memory().map_or(FALLBACK_BYTES, |free| (free / 4 * 3) as usize)
+        });
+        let mut budget = Self { groups, bytes, idle_bytes: bytes };
+        if given_bytes.is_none() {
+            budget.idle_bytes = budget.needed_for(IDLE_TOKENS).max(IDLE_BYTES).min(bytes);
+        }
+        budget
+    }
+
+    /// The bytes with which a sequence can run through `positions`, a page at a time.
+    pub fn needed_for(&self, positions: usize) -> usize {
+        let pages = positions.div_ceil(PAGE_TOKENS);
+        let held = |group: &CacheGroup| reach(group).map_or(pages, |reach| pages.min(reach + 1));
+        self.groups.iter().map(|group| held(group) * group.page_bytes).sum()
+    }
+
+    /// Refuses a sequence that would not fit even with the cache to itself.
+    pub fn check(&self, tokens: usize) -> Result<(), Error> {
+        let needed_bytes = self.needed_for(tokens);
+        if needed_bytes <= self.bytes {
+            return Ok(());
+        }
+        let fitting =
+            (0..tokens).step_by(PAGE_TOKENS).take_while(|&n| self.needed_for(n) <= self.bytes);
+        Err(Error::OverBudget {
+            tokens,
+            needed_bytes,
+            budget_bytes: self.bytes,
+            capacity: fitting.last().unwrap_or(0),
+        })
+    }
+}
+
+/// How many earlier pages the first token of a page can see, if the group has a window.
+fn reach(group: &CacheGroup) -> Option<usize> {
+    group.window.map(|window| window.saturating_sub(1).div_ceil(PAGE_TOKENS))
+}
+
+/// The earlier blocks whose pages a group needs to compute `block`.
+pub(super) fn visible_from(group: &CacheGroup, block: usize) -> Range<usize> {
+    reach(group).map_or(0, |reach| block.saturating_sub(reach))..block
+}

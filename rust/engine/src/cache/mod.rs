@@ -1,0 +1,181 @@
+//! The KV cache's books: page ids and byte counts, never keys or values.
+//!
+//! A *block* is `PAGE_TOKENS` positions of a sequence, and has one *page* in each cache group.
+//! A page is written only by the sequence that allocated it, and is shared only once it is full
+//! of accepted tokens. So a rejected draft needs no undoing: its positions are written again.
+
+mod budget;
+mod store;
+mod table;
+
+pub(crate) use budget::Budget;
+use budget::visible_from;
+use store::{Store, Worth};
+pub(crate) use table::PageTable;
+use table::reusable_blocks;
+
+use crate::Error;
+use crate::backend::{Backend, PAGE_TOKENS};
+
+/// What the cache holds of a sequence that is about to start.
+pub(crate) struct Hit {
+    /// Leading blocks that need no computing.
+    blocks: usize,
+    /// Leading blocks that were seen before, whether or not their windows are still whole.
+    known_blocks: usize,
+    /// Bytes of the hit that running sequences already pay for.
+    pub shared_bytes: usize,
+}
+
+impl Hit {
+    pub fn tokens(&self) -> usize {
+        self.blocks * PAGE_TOKENS
+    }
+}
+
+pub(crate) struct KvCache {
+    store: Store,
+}
+
+impl KvCache {
+    pub fn new(budget: Budget) -> Self {
+        Self { store: Store::new(budget) }
+    }
+
+    pub fn budget(&self) -> &Budget {
+        &self.store.budget
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.store.bytes()
+    }
+
+    pub fn idle_bytes(&self) -> usize {
+        self.store.idle_bytes()
+    }
+
+    pub fn peak_bytes(&self) -> usize {
+        self.store.peak_bytes()
+    }
+
+    pub fn available_bytes(&self) -> usize {
+        self.store.available_bytes()
+    }
+
+    pub fn held_bytes(&self, table: &PageTable) -> usize {
+        let groups = self.budget().groups.iter().zip(&table.pages);
+        let held = groups.map(|(group, pages)| {
+            (pages.len() - visible_from(group, table.sealed).start) * group.page_bytes
+        });
+        held.sum()
+    }
+
+    /// Finds the latest block of a sequence of `len` tokens for which every group still has all
+    /// the pages that the block can see.
+    pub fn find(&self, table: &PageTable, len: usize) -> Hit {
+        let groups = &self.budget().groups;
+        let (mut blocks, mut known_blocks) = (0, 0);
+        // For each group, where its unbroken run of cached pages starts.
+        let mut run_starts = vec![0; groups.len()];
+        for (&key, end) in table.keys.iter().zip(1..=reusable_blocks(len)) {
+            for (group, start) in run_starts.iter_mut().enumerate() {
+                if self.store.contains(group, key) {
+                    known_blocks = end;
+                } else {
+                    *start = end;
+                }
+            }
+            let mut runs = groups.iter().zip(&run_starts);
+            if runs.all(|(group, &start)| start <= visible_from(group, end).start) {
+                blocks = end;
+            }
+        }
+        let shared = groups.iter().enumerate().map(|(index, group)| {
+            let keys = table.keys[visible_from(group, blocks)].iter();
+            keys.filter(|&&key| self.store.is_in_use(index, key)).count() * group.page_bytes
+        });
+        Hit { blocks, known_blocks, shared_bytes: shared.sum() }
+    }
+
+    /// Gives an empty table the pages of a hit that was just found.
+    pub fn attach(&mut self, table: &mut PageTable, hit: &Hit) {
+        for (group, pages) in table.pages.iter_mut().enumerate() {
+            let visible = visible_from(&self.budget().groups[group], hit.blocks);
+            pages.resize(visible.start, None);
+            pages.extend(table.keys[visible].iter().map(|&key| self.store.share(group, key)));
+        }
+        table.sealed = hit.blocks;
+        table.branches[1] = hit.known_blocks;
+    }
+
+    /// Grows a table towards `positions`, as far as the budget allows. Returns how far it got.
+    pub fn reserve(
+        &mut self,
+        backend: &mut dyn Backend,
+        table: &mut PageTable,
+        positions: usize,
+    ) -> Result<usize, Error> {
+        let block_bytes = self.budget().needed_for(PAGE_TOKENS);
+        while table.capacity() < positions && self.available_bytes() >= block_bytes {
+            for (group, pages) in table.pages.iter_mut().enumerate() {
+                pages.push(Some(self.store.allocate(backend, group)?));
+            }
+        }
+        Ok(table.capacity().min(positions))
+    }
+
+    /// Records that the pages hold `computed` for good: publishes the blocks that are now full,
+    /// and lets go of the pages that have slid out of their window.
+    pub fn advance(&mut self, backend: &mut dyn Backend, table: &mut PageTable, computed: &[u32]) {
+        let (old, new) = (table.sealed, computed.len() / PAGE_TOKENS);
+        if new == old {
+            return;
+        }
+        table.sealed = new;
+        table.extend_keys(computed);
+        for (index, pages) in table.pages.iter_mut().enumerate() {
+            for (page, &key) in pages[..new].iter_mut().zip(&table.keys).skip(old) {
+                *page = page.map(|id| self.store.publish(backend, index, id, key));
+            }
+            let group = self.budget().groups[index];
+            for block in visible_from(&group, old).start..visible_from(&group, new).start {
+                let mut windows = table.branches.iter().map(|&branch| visible_from(&group, branch));
+                let near_branch = windows.any(|window| window.contains(&block));
+                let worth = if near_branch { Worth::Prefix } else { Worth::Spare };
+                if let Some(id) = pages[block].take() {
+                    self.store.release(backend, index, id, worth);
+                }
+            }
+        }
+        self.store.trim_spare(backend);
+    }
+
+    /// Empties a table. Its published pages stay cached, even if they alone exceed the share of
+    /// idle pages, so that the next turn of a long chat finds them.
+    pub fn release(&mut self, backend: &mut dyn Backend, table: &mut PageTable) {
+        let idle_before = self.idle_bytes();
+        // Last block first, so that eviction shortens a prefix instead of beheading it.
+        for block in (0..table.pages.iter().map(Vec::len).max().unwrap_or(0)).rev() {
+            for (group, pages) in table.pages.iter_mut().enumerate() {
+                if let Some(id) = pages.drain(block.min(pages.len())..).flatten().next() {
+                    self.store.release(backend, group, id, Worth::Prefix);
+                }
+            }
+        }
+        table.sealed = 0;
+        let released = self.idle_bytes() - idle_before;
+        if released > 0 {
+            self.store.trim(backend, self.budget().idle_bytes.max(released));
+        }
+    }
+
+    /// Frees the pages that no sequence uses.
+    pub fn clear_idle(&mut self, backend: &mut dyn Backend) {
+        self.store.trim(backend, 0);
+    }
+
+    /// Frees every page. No table may be used afterwards.
+    pub fn reset(&mut self, backend: &mut dyn Backend) {
+        self.store.reset(backend);
+    }
+}

@@ -1,0 +1,71 @@
+use super::*;
+use crate::sampling::{Noise, mix};
+
+fn leaders(tokens: &[u32]) -> Vec<Candidate> {
+    tokens.iter().map(|&token| Candidate { token, logit: 0.0 }).collect()
+}
+
+#[test]
+fn the_longest_match_beats_the_latest() {
+    let history = [1, 2, 3, 4, 5, 6, 70, 9, 4, 5, 6, 80, 1, 2, 3, 4, 5, 6];
+    let guess = Drafter::default().guess(&Writer::new(history.len(), 0.0, 0), &history);
+    assert_eq!(guess.unwrap().token, 70);
+}
+
+#[test]
+fn recycled_leaders_serve_where_nothing_matches() {
+    let (mut drafter, writer) = (Drafter::default(), Writer::new(2, 0.0, 0));
+    assert!(drafter.guess(&writer, &[8, 5]).is_none());
+    drafter.recycle(&[3, 5], &leaders(&[42]));
+    assert_eq!(drafter.guess(&writer, &[8, 5]).unwrap().token, 42);
+}
+
+#[test]
+fn a_sampled_guess_follows_the_noise_of_the_draw() {
+    let mut drafter = Drafter::default();
+    drafter.recycle(&[5], &leaders(&[10, 11]));
+    for seed in 0..50 {
+        let noise = Noise::new(seed, 1);
+        let drawn = if noise.gumbel(10) > noise.gumbel(11) { 10 } else { 11 };
+        assert_eq!(drafter.guess(&Writer::new(1, 1.0, seed), &[5]).unwrap().token, drawn);
+    }
+}
+
+#[test]
+fn chances_come_to_match_the_hits() {
+    // Uniform noise over eight tokens: any guess is right one time in eight.
+    let text: Vec<u32> = (0..3000).map(|position| (mix(position) % 8) as u32).collect();
+    let (mut drafter, mut writer) = (Drafter::default(), Writer::new(1, 0.0, 0));
+    let mut late_chances = 0.0;
+    for end in 1..text.len() {
+        if end >= 2000 {
+            late_chances += drafter.guess(&writer, &text[..end]).unwrap().chance;
+        }
+        drafter.learn(&mut writer, &text[..end], text[end]);
+    }
+    assert!((0.1..0.2).contains(&(late_chances / 1000.0)), "{late_chances}");
+}
+
+/// Trains on a machine whose speed drifts and whose rows cost `row_cost` each.
+fn trained(row_cost: f32) -> CostModel {
+    let mut model = CostModel::default();
+    for step in 0..2000 {
+        let rows = 1 + (mix(step) % 8) as usize;
+        let drift = 1.5 + (step as f32 / 100.0).sin() / 2.0;
+        model.observe(1, rows, 1, drift * (1.0 + row_cost * (rows - 1) as f32));
+    }
+    model
+}
+
+#[test]
+fn drafts_are_as_long_as_their_measured_cost_allows() {
+    let chances = [0.8, 0.6, 0.4, 0.2, 0.1, 0.02];
+    for (row_cost, length) in [(0.05, 5), (0.3, 3), (0.7, 1)] {
+        assert_eq!(trained(row_cost).worthwhile(1, 1, chances.into_iter()), length);
+    }
+}
+
+#[test]
+fn a_large_batch_takes_only_near_certain_drafts() {
+    assert_eq!(trained(0.3).worthwhile(32, 32, [0.99, 0.5, 0.4].into_iter()), 1);
+}

@@ -1,0 +1,182 @@
+//! The public handle: checks requests on the caller's thread and passes them on.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use citric_checkpoint::Checkpoint;
+use citric_model::{Info, Model, Options, Progress};
+use citric_pool::{Pool, Team};
+
+use crate::backend::{Backend, Shape};
+use crate::cache::{Budget, KvCache, PageTable};
+use crate::driver::{self, Driver};
+use crate::evaluation::{Logits, Measure, Score};
+use crate::generation::Generation;
+use crate::params::check_tokens;
+use crate::pending::promise;
+use crate::scheduler::Scheduler;
+use crate::sequence::{Job, Sequence};
+use crate::stepper::Stepper;
+use crate::{Error, HeadComparison, Params, Pending, Request, Settings, Usage};
+
+/// A model and the threads that run it. Any thread may call it, and only `close` waits.
+pub struct Engine {
+    driver: Driver,
+    shape: Shape,
+    budget: Budget,
+    threads: usize,
+    prefix_cache: bool,
+}
+
+impl Engine {
+    /// Loads a model, and returns its engine and its facts.
+    pub fn load(
+        checkpoint: &Checkpoint,
+        options: &Options,
+        settings: &Settings,
+        progress: &Progress,
+    ) -> Result<(Self, Info), Error> {
+        let mut info = None;
+        let engine = Self::start(settings, |team| {
+            let model = Model::load(checkpoint, options, team, progress)?;
+            info = Some(model.info().clone());
+            Ok(model)
+        })?;
+        Ok((engine, info.expect("the model was loaded")))
+    }
+
+    /// Starts the workers, lets `load` build the model with them, and starts the engine thread.
+    pub fn start<B: Backend + 'static>(
+        settings: &Settings,
+        load: impl FnOnce(&Team) -> Result<B, Error> + Send,
+    ) -> Result<Self, Error> {
+        settings.check()?;
+        let pool = Pool::new(settings.threads)?;
+        let backend = catch_unwind(AssertUnwindSafe(|| pool.run(load)))
+            .unwrap_or_else(|panic| Err(Error::Panic(driver::message(&*panic).into())))?;
+        let shape = backend.shape();
+        let budget = Budget::new(shape.cache_groups.clone(), settings.kv_budget);
+        let scheduler = Scheduler::new(KvCache::new(budget.clone()), settings.step_tokens);
+        Ok(Self {
+            threads: pool.threads(),
+            driver: Driver::spawn(pool, Stepper::new(Box::new(backend), scheduler))?,
+            shape,
+            budget,
+            prefix_cache: settings.prefix_cache,
+        })
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    pub fn kv_budget(&self) -> usize {
+        self.budget.bytes
+    }
+
+    /// Queues a reply to `prompt`.
+    pub fn submit(&self, prompt: Vec<u32>, params: Params) -> Result<Request, Error> {
+        self.check_prompt(&prompt)?;
+        params.check(self.shape.vocab_size)?;
+        let shares = self.prefix_cache && params.prefix_cache;
+        let (generation, request) = Generation::new(&prompt, params, self.shape.context);
+        self.enqueue(prompt, shares, Job::Generate(Box::new(generation)))?;
+        Ok(request)
+    }
+
+    /// The exact head's logits after each token, `[tokens.len(), vocab_size]`.
+    pub fn logits(&self, tokens: Vec<u32>) -> Result<Pending<Vec<f32>>, Error> {
+        self.check_prompt(&tokens)?;
+        let logits = Logits::new(tokens.len(), self.shape.vocab_size)?;
+        self.evaluate(tokens, logits)
+    }
+
+    /// The log-probability of each token but the first, given those before it.
+    pub fn score(&self, mut tokens: Vec<u32>) -> Result<Pending<Vec<f32>>, Error> {
+        self.check_prompt(&tokens)?;
+        let score = Score::new(tokens[1..].to_vec());
+        tokens.pop();
+        if tokens.is_empty() {
+            return self.ask(|_| Vec::new());
+        }
+        self.evaluate(tokens, score)
+    }
+
+    /// Chooses a token after each of `tokens` with both heads, and counts the differences.
+    pub fn compare_heads(&self, tokens: Vec<u32>) -> Result<Pending<HeadComparison>, Error> {
+        self.check_prompt(&tokens)?;
+        if !self.shape.has_sketch {
+            return Err(Error::NoSketch);
+        }
+        self.evaluate(tokens, HeadComparison::default())
+    }
+
+    pub fn usage(&self) -> Result<Pending<Usage>, Error> {
+        self.ask(|stepper| stepper.scheduler.usage())
+    }
+
+    /// Forgets the cached prefixes that no running request uses.
+    pub fn clear_cache(&self) -> Result<Pending<()>, Error> {
+        self.ask(|stepper| stepper.scheduler.cache.clear_idle(&mut *stepper.backend))
+    }
+
+    pub fn set_profiling(&self, enabled: bool) -> Result<(), Error> {
+        self.driver.send(move |stepper| stepper.set_profiling(enabled))
+    }
+
+    /// Time by phase since profiling began or the last call.
+    pub fn take_profile(&self) -> Result<Pending<Vec<(&'static str, Duration)>>, Error> {
+        self.ask(Stepper::take_profile)
+    }
+
+    /// Waits for the current step, fails the unfinished requests, and frees model and threads.
+    pub fn close(&self) {
+        self.driver.close();
+    }
+
+    fn check_prompt(&self, prompt: &[u32]) -> Result<(), Error> {
+        let (tokens, context) = (prompt.len(), self.shape.context);
+        if tokens == 0 {
+            return Err(Error::EmptyPrompt);
+        }
+        if tokens > context {
+            return Err(Error::ContextOverflow { tokens, context });
+        }
+        check_tokens("the prompt", prompt, self.shape.vocab_size)
+    }
+
+    /// Evaluations need every position's output, so the prefix cache is of no use to them.
+    fn evaluate<M: Measure + 'static>(
+        &self,
+        tokens: Vec<u32>,
+        measure: M,
+    ) -> Result<Pending<M::Answer>, Error> {
+        let (promise, pending) = promise();
+        self.enqueue(tokens, false, Job::Evaluate(Box::new((measure, promise))))?;
+        Ok(pending)
+    }
+
+    fn enqueue(&self, tokens: Vec<u32>, shares: bool, job: Job) -> Result<(), Error> {
+        let table = PageTable::new(self.shape.cache_groups.len(), &tokens, shares);
+        let sequence = Sequence::new(tokens, table, job);
+        self.budget.check(sequence.max_len())?;
+        self.driver.send(|stepper| stepper.scheduler.enqueue(sequence))
+    }
+
+    /// Runs `question` between two steps, once the requests that have ended are gone.
+    fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Stepper) -> T + Send + 'static,
+    ) -> Result<Pending<T>, Error> {
+        let (mut promise, pending) = promise();
+        self.driver.send(move |stepper| {
+            stepper.retire();
+            promise.keep(Ok(question(stepper)));
+        })?;
+        Ok(pending)
+    }
+}

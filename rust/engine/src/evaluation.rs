@@ -1,0 +1,169 @@
+//! Requests that read the head after every token of a given text.
+
+use std::ops::Range;
+
+use citric_pool::Team;
+use serde::Serialize;
+
+use crate::backend::{Backend, Isa, Shape};
+use crate::head::{self, Head, Row};
+use crate::pending::Promise;
+use crate::sampling::{Noise, Sampler};
+use crate::{Error, Params};
+
+/// One chunk of the text, as the latest step left it.
+pub(crate) struct Chunk<'a> {
+    pub shape: &'a Shape,
+    /// The step's outputs for the chunk's tokens.
+    pub outputs: Range<usize>,
+    /// The position of its first token.
+    pub position: usize,
+}
+
+/// Builds an answer from a text, chunk by chunk.
+pub(crate) trait Measure: Send {
+    type Answer: Send;
+
+    fn read(&mut self, backend: &mut dyn Backend, team: &Team, chunk: Chunk) -> Result<(), Error>;
+    fn take_answer(&mut self) -> Self::Answer;
+}
+
+/// A measure and the caller who waits for it, with their types hidden from the scheduler.
+pub(crate) trait Evaluation: Send {
+    fn read(&mut self, backend: &mut dyn Backend, team: &Team, chunk: Chunk, is_last: bool);
+    fn fail(&mut self, error: Error);
+    fn has_ended(&self) -> bool;
+}
+
+impl<M: Measure> Evaluation for (M, Promise<M::Answer>) {
+    fn read(&mut self, backend: &mut dyn Backend, team: &Team, chunk: Chunk, is_last: bool) {
+        let (measure, promise) = self;
+        match measure.read(backend, team, chunk) {
+            Ok(()) if is_last => promise.keep(Ok(measure.take_answer())),
+            Ok(()) => {}
+            Err(error) => promise.keep(Err(error)),
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.1.keep(Err(error));
+    }
+
+    fn has_ended(&self) -> bool {
+        !self.1.is_awaited()
+    }
+}
+
+/// Every logit.
+pub(crate) struct Logits(Vec<f32>);
+
+impl Logits {
+    pub fn new(tokens: usize, vocab_size: usize) -> Result<Self, Error> {
+        let bytes = tokens * vocab_size * size_of::<f32>();
+        let mut logits = Vec::new();
+        let fits = citric_pool::available_memory().is_none_or(|free| bytes as u64 <= free);
+        if !fits || logits.try_reserve_exact(tokens * vocab_size).is_err() {
+            return Err(Error::LogitsTooLarge { tokens, bytes });
+        }
+        Ok(Self(logits))
+    }
+}
+
+impl Measure for Logits {
+    type Answer = Vec<f32>;
+
+    fn read(&mut self, backend: &mut dyn Backend, team: &Team, chunk: Chunk) -> Result<(), Error> {
+        for outputs in Vec::from_iter(chunk.outputs).chunks(head::EXACT_ROWS) {
+            let logits = backend.logits(team, outputs)?;
+            check_finite(chunk.shape.isa, logits)?;
+            self.0.extend_from_slice(logits);
+        }
+        Ok(())
+    }
+
+    fn take_answer(&mut self) -> Vec<f32> {
+        std::mem::take(&mut self.0)
+    }
+}
+
+/// The log-probability of the token that follows each position.
+pub(crate) struct Score {
+    targets: Vec<u32>,
+    logprobs: Vec<f32>,
+}
+
+impl Score {
+    pub fn new(targets: Vec<u32>) -> Self {
+        let logprobs = Vec::with_capacity(targets.len());
+        Self { targets, logprobs }
+    }
+}
+
+impl Measure for Score {
+    type Answer = Vec<f32>;
+
+    fn read(&mut self, backend: &mut dyn Backend, team: &Team, chunk: Chunk) -> Result<(), Error> {
+        let &Shape { isa, vocab_size, .. } = chunk.shape;
+        for outputs in Vec::from_iter(chunk.outputs).chunks(head::EXACT_ROWS) {
+            let logits = &*backend.logits(team, outputs)?;
+            let targets = &self.targets[self.logprobs.len()..];
+            let logprobs = team.map(outputs.len(), |row| -> Result<f32, Error> {
+                let logits = &logits[row * vocab_size..][..vocab_size];
+                check_finite(isa, logits)?;
+                Ok(logits[targets[row] as usize] - isa.log_sum_exp(logits))
+            });
+            for logprob in logprobs {
+                self.logprobs.push(logprob?);
+            }
+        }
+        Ok(())
+    }
+
+    fn take_answer(&mut self) -> Vec<f32> {
+        std::mem::take(&mut self.logprobs)
+    }
+}
+
+/// How often the sketch leads to another token than the exact head.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct HeadComparison {
+    pub positions: usize,
+    pub greedy_misses: usize,
+    /// With the default parameters, and the same noise for both heads.
+    pub sampled_misses: usize,
+}
+
+impl Measure for HeadComparison {
+    type Answer = Self;
+
+    fn read(&mut self, backend: &mut dyn Backend, team: &Team, chunk: Chunk) -> Result<(), Error> {
+        let params = Params::default();
+        let row = |(output, position)| Row {
+            output,
+            sampler: Sampler {
+                params: &params,
+                noise: Noise::new(0, position),
+                adjustments: Vec::new(),
+                report: 0,
+            },
+        };
+        let rows: Vec<Row> = chunk.outputs.zip(chunk.position + 1..).map(row).collect();
+        let [sketch, exact] =
+            [Head::Sketch, Head::Exact].map(|head| head.choose(backend, team, chunk.shape, &rows));
+        for (sketch, exact) in sketch.into_iter().zip(exact) {
+            let (sketch, exact) = (sketch?, exact?);
+            self.positions += 1;
+            self.greedy_misses += usize::from(sketch.leaders[0].token != exact.leaders[0].token);
+            self.sampled_misses += usize::from(sketch.token != exact.token);
+        }
+        Ok(())
+    }
+
+    fn take_answer(&mut self) -> Self {
+        *self
+    }
+}
+
+fn check_finite(isa: Isa, logits: &[f32]) -> Result<(), Error> {
+    isa.max(logits).is_finite().then_some(()).ok_or(Error::NotFinite)
+}

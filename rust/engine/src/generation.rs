@@ -1,0 +1,161 @@
+//! The state of one reply: drafting for it, and accepting what a step chose.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::Instant;
+
+use crate::draft::{Drafter, Writer};
+use crate::request::{self, Reply};
+use crate::sampling::{Choice, Noise, Penalties, Sampler};
+use crate::{Error, Finish, MAX_DRAFT, Params, Request, Speculate, Stats, Update};
+
+pub(crate) struct Generation {
+    pub params: Params,
+    pub reply: Reply,
+    /// The reply ends when prompt and output have this many tokens.
+    pub max_len: usize,
+    seed: u64,
+    penalties: Penalties,
+    writer: Writer,
+    stats: Stats,
+    started: Option<Instant>,
+}
+
+impl Generation {
+    pub fn new(prompt: &[u32], params: Params, context: usize) -> (Self, Request) {
+        // `RandomState` comes from the system's entropy, but a forked child inherits it.
+        let fresh_seed = || RandomState::new().hash_one((std::process::id(), Instant::now()));
+        let seed = params.seed.unwrap_or_else(fresh_seed);
+        let stats = Stats { prompt_tokens: prompt.len(), ..Stats::default() };
+        let (reply, request) = request::channel(stats);
+        let generation = Self {
+            reply,
+            max_len: prompt.len().saturating_add(params.max_tokens).min(context),
+            seed,
+            penalties: Penalties::new(&params, prompt),
+            writer: Writer::new(prompt.len(), params.temperature, seed),
+            stats,
+            started: None,
+            params,
+        };
+        if generation.max_len == prompt.len() {
+            let finish = Some(Finish::Length);
+            generation.reply.send(Update { finish, ..Update::default() }, stats);
+        }
+        (generation, request)
+    }
+
+    /// Notes that a step is about to run, with `cached` tokens found if it is the first.
+    pub fn start(&mut self, cached: usize, now: Instant) {
+        if self.started.is_none() {
+            self.started = Some(now);
+            self.stats.cached_tokens = cached;
+        }
+    }
+
+    /// Appends a draft to `tokens`, and returns for each of its tokens the chance that the draft
+    /// is right up to there. An automatic draft ends where that falls below `floor`.
+    pub fn draft(&self, drafter: &Drafter, tokens: &mut Vec<u32>, floor: f32) -> Vec<f32> {
+        let (length, floor) = match self.params.speculate {
+            Speculate::Auto => (MAX_DRAFT, floor),
+            Speculate::Fixed(length) => (length, 0.0),
+        };
+        // The row after a draft yields a token too, and must not pass the end.
+        let length = length.min(self.max_len - tokens.len() - 1);
+        let mut chances = Vec::new();
+        let mut chance = 1.0;
+        while chances.len() < length
+            && let Some(guess) = drafter.guess(&self.writer, tokens)
+        {
+            chance *= guess.chance;
+            // Nothing follows a stop token, so it needs no row.
+            if chance < floor || self.params.stop_tokens.contains(&guess.token) {
+                break;
+            }
+            tokens.push(guess.token);
+            chances.push(chance);
+        }
+        chances
+    }
+
+    /// The sampler for the token after `history`, which may end in a draft.
+    pub fn sampler(&self, history: &[u32]) -> Sampler<'_> {
+        let is_first = history.len() == self.stats.prompt_tokens;
+        Sampler {
+            params: &self.params,
+            noise: Noise::new(self.seed, history.len()),
+            adjustments: self.penalties.adjustments(&self.params, history),
+            report: if is_first { self.params.first_logits } else { 0 },
+        }
+    }
+
+    /// Takes a step's choices: one after the last accepted token, and one after each token of the
+    /// draft that `tokens` ends in. Keeps them for as long as the draft foresaw them, and sends
+    /// them to the reader. Returns how many tokens of the draft were right.
+    pub fn accept(
+        &mut self,
+        drafter: &mut Drafter,
+        tokens: &mut Vec<u32>,
+        choices: Vec<Result<Choice, Error>>,
+    ) -> usize {
+        let drafted = choices.len() - 1;
+        let known = tokens.len() - drafted;
+        let foreseen = choices.iter().zip(&tokens[known..]);
+        let accepted = foreseen
+            .take_while(|&(choice, &token)| {
+                choice.as_ref().is_ok_and(|choice| choice.token == token)
+            })
+            .count();
+
+        if self.params.speculate != Speculate::Fixed(0) {
+            for (row, choice) in choices.iter().enumerate() {
+                let Ok(choice) = choice else { continue };
+                let history = &tokens[..known + row];
+                if row <= accepted {
+                    drafter.learn(&mut self.writer, history, choice.token);
+                }
+                drafter.recycle(history, &choice.leaders);
+            }
+        }
+
+        tokens.truncate(known);
+        let mut update = Update::default();
+        let mut kept = choices.into_iter().take(accepted + 1);
+        let outcome =
+            kept.try_for_each(|choice| choice.map(|choice| self.push(tokens, choice, &mut update)));
+        self.count_step(drafted, accepted, update.tokens.len());
+        self.reply.send(update, self.stats);
+        if let Err(error) = outcome {
+            self.reply.fail(error);
+        }
+        accepted
+    }
+
+    /// Only a step's last choice can end the reply: drafts hold no stop token, and leave room.
+    fn push(&mut self, tokens: &mut Vec<u32>, choice: Choice, update: &mut Update) {
+        update.first_logits.extend(choice.reported);
+        if self.params.stop_tokens.contains(&choice.token) {
+            update.finish = Some(Finish::Stop(choice.token));
+            return;
+        }
+        tokens.push(choice.token);
+        self.penalties.push(&self.params, choice.token);
+        update.tokens.push(choice.token);
+        update.logprobs.extend(choice.logprobs);
+        if tokens.len() == self.max_len {
+            update.finish = Some(Finish::Length);
+        }
+    }
+
+    fn count_step(&mut self, drafted: usize, accepted: usize, generated: usize) {
+        let stats = &mut self.stats;
+        let seconds = self.started.map_or(0.0, |started| started.elapsed().as_secs_f64());
+        if stats.steps == 0 {
+            stats.prefill_seconds = seconds;
+        }
+        stats.decode_seconds = seconds - stats.prefill_seconds;
+        stats.steps += 1;
+        stats.drafted_tokens += drafted;
+        stats.accepted_tokens += accepted;
+        stats.generated_tokens += generated;
+    }
+}

@@ -1,0 +1,177 @@
+//! One step: plan, draft, run the model, choose tokens, record.
+
+use std::time::{Duration, Instant};
+
+use citric_pool::Team;
+
+use crate::backend::{Backend, Shape, Span};
+use crate::draft::{CostModel, Drafter};
+use crate::evaluation::Chunk;
+use crate::head::{Head, Row};
+use crate::scheduler::Scheduler;
+use crate::sequence::{Job, Sequence};
+use crate::{Error, Speculate};
+
+/// The phase of the profile for the part of a step that the model does not account for.
+const OWN_PHASE: &str = "scheduling, drafting, sampling";
+
+pub(crate) struct Stepper {
+    pub backend: Box<dyn Backend>,
+    pub scheduler: Scheduler,
+    shape: Shape,
+    drafter: Drafter,
+    costs: CostModel,
+    /// Time spent in steps, while profiling.
+    profiled: Option<Duration>,
+}
+
+impl Stepper {
+    pub fn new(backend: Box<dyn Backend>, scheduler: Scheduler) -> Self {
+        Self {
+            shape: backend.shape(),
+            backend,
+            scheduler,
+            drafter: Drafter::default(),
+            costs: CostModel::default(),
+            profiled: None,
+        }
+    }
+
+    pub fn step(&mut self, team: &Team) {
+        let began = Instant::now();
+        self.retire();
+        self.scheduler.plan(&mut *self.backend);
+        self.draft();
+
+        let mut batch: Vec<_> = self.scheduler.running.iter_mut().filter(|s| s.rows > 0).collect();
+        if batch.is_empty() {
+            return;
+        }
+        for sequence in &mut batch {
+            if let Job::Generate(generation) = &mut sequence.job {
+                generation.start(sequence.computed, began);
+            }
+        }
+        let only_decodes = batch.iter().all(|sequence| sequence.is_decoding());
+        let (streams, rows) = (batch.len(), batch.iter().map(|sequence| sequence.rows).sum());
+
+        let spans: Vec<Span> = batch.iter().map(|sequence| sequence.span()).collect();
+        self.backend.forward(team, &spans);
+        let advanced =
+            read_outputs(&mut *self.backend, team, &self.shape, &mut self.drafter, batch);
+        self.scheduler.commit(&mut *self.backend);
+
+        let elapsed = began.elapsed();
+        if only_decodes {
+            self.costs.observe(streams, rows, advanced, elapsed.as_secs_f32());
+        } else {
+            self.costs.interrupt();
+        }
+        if let Some(total) = &mut self.profiled {
+            *total += elapsed;
+        }
+    }
+
+    pub fn retire(&mut self) {
+        self.scheduler.retire(&mut *self.backend);
+    }
+
+    pub fn abort(&mut self, error: &Error) {
+        self.scheduler.abort(&mut *self.backend, error);
+    }
+
+    pub fn set_profiling(&mut self, enabled: bool) {
+        self.backend.set_profiling(enabled);
+        self.profiled = enabled.then(|| self.profiled.unwrap_or_default());
+    }
+
+    pub fn take_profile(&mut self) -> Vec<(&'static str, Duration)> {
+        let mut phases = self.backend.take_profile();
+        if let Some(total) = self.profiled.as_mut().map(std::mem::take) {
+            let in_model = phases.iter().map(|(_, time)| time).sum();
+            phases.push((OWN_PHASE, total.saturating_sub(in_model)));
+        }
+        phases
+    }
+
+    /// Extends the streams by their drafts. The automatic ones compete for the rows that pay.
+    fn draft(&mut self) {
+        let running = &mut self.scheduler.running;
+        let is_stream = |sequence: &Sequence| sequence.rows == 1 && sequence.is_decoding();
+        let streams = running.iter().filter(|sequence| is_stream(sequence)).count();
+        let mut rows = running.iter().map(|sequence| sequence.rows).sum();
+        let floor = self.costs.floor(streams, rows);
+
+        // The chance of each automatically drafted token, and the index of its sequence.
+        let mut bids = Vec::new();
+        for (index, sequence) in running.iter_mut().enumerate().filter(|(_, s)| is_stream(s)) {
+            let Job::Generate(generation) = &sequence.job else {
+                continue;
+            };
+            let chances = generation.draft(&self.drafter, &mut sequence.tokens, floor);
+            sequence.drafted = chances.len();
+            sequence.rows += chances.len();
+            match generation.params.speculate {
+                Speculate::Auto => bids.extend(chances.into_iter().map(|chance| (chance, index))),
+                Speculate::Fixed(_) => rows += chances.len(),
+            }
+        }
+        // Chances fall along a draft, so the losing bids are the tails.
+        bids.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let winners = self.costs.worthwhile(streams, rows, bids.iter().map(|bid| bid.0));
+        for &(_, index) in &bids[winners..] {
+            let sequence = &mut running[index];
+            sequence.shorten_draft(sequence.drafted - 1);
+        }
+        self.scheduler.reserve_rows(&mut *self.backend);
+    }
+}
+
+/// Hands each sequence of a step its outputs, and moves it on. Returns the positions gained.
+fn read_outputs(
+    backend: &mut dyn Backend,
+    team: &Team,
+    shape: &Shape,
+    drafter: &mut Drafter,
+    batch: Vec<&mut Sequence>,
+) -> usize {
+    // All the rows of a head go through it together, since its weights are read once for all.
+    let mut rows = [Vec::new(), Vec::new()];
+    let mut first = 0;
+    for sequence in &batch {
+        if let Job::Generate(generation) = &sequence.job {
+            let known = sequence.tokens.len() - sequence.drafted;
+            let head = Head::serving(&generation.params, shape);
+            rows[head as usize].extend((0..sequence.outputs()).map(|row| Row {
+                output: first + row,
+                sampler: generation.sampler(&sequence.tokens[..known + row]),
+            }));
+        }
+        first += sequence.outputs();
+    }
+    let mut choices = [Head::Sketch, Head::Exact]
+        .map(|head| head.choose(backend, team, shape, &rows[head as usize]).into_iter());
+
+    let (mut first, mut advanced) = (0, 0);
+    for sequence in batch {
+        let (outputs, reaches_end) = (sequence.outputs(), sequence.reaches_end());
+        let mut gained = sequence.rows - sequence.drafted;
+        match &mut sequence.job {
+            Job::Generate(generation) if reaches_end => {
+                let head = Head::serving(&generation.params, shape);
+                let own = choices[head as usize].by_ref().take(outputs).collect();
+                gained += generation.accept(drafter, &mut sequence.tokens, own);
+            }
+            Job::Generate(_) => {}
+            Job::Evaluate(evaluation) => {
+                let chunk =
+                    Chunk { shape, outputs: first..first + outputs, position: sequence.computed };
+                evaluation.read(backend, team, chunk, reaches_end);
+            }
+        }
+        sequence.computed += gained;
+        advanced += gained;
+        first += outputs;
+    }
+    advanced
+}

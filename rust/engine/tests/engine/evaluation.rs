@@ -1,0 +1,51 @@
+//! Logits, scores and the comparison of the heads.
+
+use citric_engine::{Error, Params, Settings};
+
+use crate::fake::{Fake, VOCAB, text};
+use crate::{GLOBAL, MIXED, plain, usage};
+
+#[test]
+fn logits_scores_and_log_probabilities_agree() {
+    let engine = Fake::new(MIXED).start(Settings { step_tokens: 45, ..Settings::default() });
+    let params = Params { logprobs: Some(1), ..plain(60) };
+    let reply = engine.submit(text(0, 40), params).unwrap().result().unwrap();
+    let tokens = [text(0, 40), reply.tokens].concat();
+
+    let (logits, score) =
+        (engine.logits(tokens.clone()).unwrap(), engine.score(tokens.clone()).unwrap());
+    let (logits, score) = (logits.get().unwrap(), score.get().unwrap());
+    assert_eq!((logits.len(), score.len()), (100 * VOCAB, 99));
+    for ((row, &next), found) in logits.chunks(VOCAB).zip(&tokens[1..]).zip(&score) {
+        let total: f32 = row.iter().map(|logit| logit.exp()).sum();
+        assert!((row[next as usize] - total.ln() - found).abs() < 1e-4);
+    }
+    assert_eq!(score[39..], Vec::from_iter(reply.logprobs.iter().map(|logprobs| logprobs.chosen)));
+    assert!(engine.score(vec![1]).unwrap().get().unwrap().is_empty());
+}
+
+#[test]
+fn an_abandoned_evaluation_stops() {
+    let mut fake = Fake::new(GLOBAL);
+    let gate = fake.gate();
+    let engine = fake.start(Settings::default());
+    let pending = engine.score(text(0, 1000)).unwrap();
+    gate.hold();
+    drop((pending, gate));
+    let usage = usage(&engine);
+    assert_eq!((usage.steps, usage.kv_bytes), (1, 0));
+}
+
+#[test]
+fn the_comparison_counts_what_a_short_list_misses() {
+    let exact = Fake::new(GLOBAL).start(Settings::default());
+    assert_eq!(exact.compare_heads(vec![1]).err(), Some(Error::NoSketch));
+
+    let mut fake = Fake::new(GLOBAL);
+    fake.has_sketch = true;
+    let engine = fake.start(Settings::default());
+    let found = engine.compare_heads(text(0, 300)).unwrap().get().unwrap();
+    // The fake's list has the best token, but only 8 of the best 40.
+    assert_eq!((found.positions, found.greedy_misses), (300, 0));
+    assert!((1..300).contains(&found.sampled_misses));
+}

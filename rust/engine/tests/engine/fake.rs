@@ -1,0 +1,220 @@
+//! A model without tensors that still depends on its cache.
+//!
+//! Each position stores a hash of all the tokens up to it, and a row's logits mix the hashes of
+//! every position that it can see. A stale, foreign or missing page changes the answer or panics.
+
+use std::collections::HashMap;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
+
+use citric_engine::backend::{
+    Backend, CacheGroup, Candidate, Isa, PAGE_TOKENS, PageId, Query, Shape, Span,
+};
+use citric_engine::{Engine, Error, Settings};
+use citric_pool::Team;
+
+pub const VOCAB: usize = 96;
+pub const CONTEXT: usize = 1024;
+pub const PAGE_BYTES: usize = 1000;
+
+/// Tokens that the model never chooses, and that break it.
+pub const PANIC: u32 = VOCAB as u32 - 1;
+pub const NAN: u32 = VOCAB as u32 - 2;
+
+const SHORTLIST: usize = 8;
+
+/// What the model has been asked to do.
+#[derive(Default)]
+pub struct Log {
+    /// For each step, the position and the length of each span.
+    pub steps: Vec<Vec<(usize, usize)>>,
+    pub exact_rows: usize,
+    pub sketch_rows: usize,
+    pub pages: usize,
+    pub peak_pages: usize,
+}
+
+pub struct Fake {
+    windows: Vec<Option<usize>>,
+    pub has_sketch: bool,
+    pub page_bytes: usize,
+    /// Allocations fail beyond this many pages.
+    pub memory_pages: usize,
+    pages: HashMap<(usize, PageId), [u64; PAGE_TOKENS]>,
+    allocations: u32,
+    /// The latest token and the hash of the cache, for each output.
+    outputs: Vec<(u32, u64)>,
+    logits: Vec<f32>,
+    shortlists: Vec<Vec<Candidate>>,
+    log: Arc<Mutex<Log>>,
+    gate: Option<(Sender<()>, Receiver<()>)>,
+}
+
+/// Holds each step at its start. Dropping it lets the model run free.
+pub struct Gate {
+    arrivals: Receiver<()>,
+    permits: Sender<()>,
+}
+
+impl Gate {
+    /// Waits until a step has been planned and is held.
+    pub fn hold(&self) {
+        self.arrivals.recv().unwrap();
+    }
+
+    /// Lets the held step run, and holds the next.
+    pub fn step(&self) {
+        self.permits.send(()).unwrap();
+        self.hold();
+    }
+}
+
+pub fn hash(a: u64, b: u64) -> u64 {
+    let x = (a.rotate_left(23) ^ b).wrapping_add(1).wrapping_mul(0x2545_f491_4f6c_dd1d);
+    (x ^ (x >> 29)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 7
+}
+
+/// Ordinary tokens, the same for the same `seed`.
+pub fn text(seed: u64, len: usize) -> Vec<u32> {
+    (0..len as u64).map(|position| (hash(seed, position) % 24) as u32).collect()
+}
+
+impl Fake {
+    pub fn new(windows: &[Option<usize>]) -> Self {
+        Self {
+            windows: windows.to_vec(),
+            has_sketch: false,
+            page_bytes: PAGE_BYTES,
+            memory_pages: usize::MAX,
+            pages: HashMap::new(),
+            allocations: 0,
+            outputs: Vec::new(),
+            logits: Vec::new(),
+            shortlists: Vec::new(),
+            log: Arc::default(),
+            gate: None,
+        }
+    }
+
+    pub fn gate(&mut self) -> Gate {
+        let ((arrive, arrivals), (permits, permit)) = (channel(), channel());
+        self.gate = Some((arrive, permit));
+        Gate { arrivals, permits }
+    }
+
+    pub fn log(&self) -> Arc<Mutex<Log>> {
+        self.log.clone()
+    }
+
+    pub fn start(self, settings: Settings) -> Engine {
+        let threads = settings.threads.or(Some(1));
+        Engine::start(&Settings { threads, ..settings }, |_| Ok(self)).unwrap()
+    }
+
+    fn cell(&mut self, span: &Span, group: usize, position: usize) -> &mut u64 {
+        let id = span.pages[group][position / PAGE_TOKENS].expect("a visible page is missing");
+        &mut self.pages.get_mut(&(group, id)).expect("the page was released")
+            [position % PAGE_TOKENS]
+    }
+
+    /// Mostly a function of the latest token, so that drafts are often right, but not always.
+    fn logit(&self, output: usize, token: u32) -> f32 {
+        let (latest, state) = self.outputs[output];
+        let habit = f32::from(u64::from(token) == hash(7, latest.into()) % 24);
+        let whim = (hash(state, token.into()) % 4096) as f32 / 1024.0;
+        match (latest, token) {
+            (NAN, _) => f32::NAN,
+            (_, NAN | PANIC) => -1e4,
+            _ => 3.0 * habit + whim,
+        }
+    }
+}
+
+impl Backend for Fake {
+    fn shape(&self) -> Shape {
+        let group = |&window| CacheGroup { window, page_bytes: self.page_bytes };
+        Shape {
+            vocab_size: VOCAB,
+            context: CONTEXT,
+            cache_groups: self.windows.iter().map(group).collect(),
+            has_sketch: self.has_sketch,
+            isa: Isa::from_env().unwrap(),
+        }
+    }
+
+    fn allocate_page(&mut self, group: usize) -> Result<PageId, Error> {
+        if self.pages.len() == self.memory_pages {
+            return Err(Error::Model("out of memory".into()));
+        }
+        self.allocations += 1;
+        let id = PageId(self.allocations);
+        self.pages.insert((group, id), [id.0.into(); PAGE_TOKENS]);
+        let mut log = self.log.lock().unwrap();
+        log.pages = self.pages.len();
+        log.peak_pages = log.peak_pages.max(log.pages);
+        Ok(id)
+    }
+
+    fn release_page(&mut self, group: usize, page: PageId) {
+        self.pages.remove(&(group, page)).expect("the page was released twice");
+        self.log.lock().unwrap().pages = self.pages.len();
+    }
+
+    fn forward(&mut self, team: &Team, spans: &[Span]) {
+        let step = spans.iter().map(|span| (span.position, span.tokens.len())).collect();
+        self.log.lock().unwrap().steps.push(step);
+        if let Some((arrive, permit)) = &self.gate {
+            let _ = arrive.send(());
+            let _ = permit.recv();
+        }
+        let cursed = spans.iter().any(|span| span.tokens.contains(&PANIC));
+        team.for_each(8, |item, _| assert!(!cursed || item < 7, "the cursed token"));
+
+        self.outputs.clear();
+        for span in spans {
+            for (row, &token) in span.tokens.iter().enumerate() {
+                let position = span.position + row;
+                let mut state = 0;
+                for (group, window) in self.windows.clone().into_iter().enumerate() {
+                    let before = position.checked_sub(1).map_or(0, |p| *self.cell(span, group, p));
+                    *self.cell(span, group, position) = hash(before, token.into());
+                    if row + span.outputs >= span.tokens.len() {
+                        let first =
+                            window.map_or(0, |window| (position + 1).saturating_sub(window));
+                        state = (first..=position)
+                            .fold(state, |state, p| hash(state, *self.cell(span, group, p)));
+                    }
+                }
+                if row + span.outputs >= span.tokens.len() {
+                    self.outputs.push((token, state));
+                }
+            }
+        }
+    }
+
+    fn logits(&mut self, _: &Team, outputs: &[usize]) -> Result<&mut [f32], Error> {
+        assert!(outputs.len() <= 32, "too many rows of logits at once");
+        self.log.lock().unwrap().exact_rows += outputs.len();
+        let cells =
+            outputs.iter().flat_map(|&output| (0..VOCAB as u32).map(move |token| (output, token)));
+        self.logits = cells.map(|(output, token)| self.logit(output, token)).collect();
+        Ok(&mut self.logits)
+    }
+
+    /// A perfect sketch for up to `SHORTLIST` tokens.
+    fn shortlists(&mut self, _: &Team, queries: &[Query]) -> &mut [Vec<Candidate>] {
+        self.log.lock().unwrap().sketch_rows += queries.len();
+        let shortlist = |query: &Query| {
+            let candidate = |token| Candidate { token, logit: self.logit(query.output, token) };
+            let others = (0..VOCAB as u32).filter(|token| !query.include.contains(token));
+            let mut list: Vec<_> = others.map(candidate).collect();
+            list.sort_by(|a, b| b.logit.total_cmp(&a.logit));
+            list.truncate(SHORTLIST);
+            list.extend(query.include.iter().copied().map(candidate));
+            list.sort_by_key(|candidate| candidate.token);
+            list
+        };
+        self.shortlists = queries.iter().map(shortlist).collect();
+        &mut self.shortlists
+    }
+}
