@@ -51,6 +51,7 @@ class Info(TypedDict):
     bytes_per_token: int
     weight_bytes: int
     parameters: int
+    matrix_weights: int  # in the decoder's matrices: no embedding, no head
 
 @type_check_only
 class Stats(TypedDict):
@@ -85,6 +86,12 @@ def cpu() -> Cpu:
 def check_kernels() -> list[KernelCheck]:
     """Compares each kernel that this CPU can run with the plain reference."""
 
+def limits(threads: int | None = None) -> dict[str, Any]:
+    """Measures `read_bytes_per_second` and `macs_per_second` on this machine."""
+
+def gguf_metadata(path: str | PathLike[str]) -> dict[str, Any]:
+    """The keys and values of any GGUF file, even one that holds only a vocabulary."""
+
 @final
 class Checkpoint:
     """A model folder or file. Opening it reads headers only."""
@@ -93,6 +100,16 @@ class Checkpoint:
     def config(self) -> Config: ...
     def summary(self, weights: str = "auto") -> dict[str, Any]:
         """Parameters, stored types, file size and the memory that loading would take."""
+
+    def preview(
+        self,
+        *,
+        weights: str = "auto",
+        head: str = "auto",
+        kv: str = "auto",
+        context: int | None = None,
+    ) -> dict[str, Any]:
+        """`Engine.info` without `threads` and `kv_budget`, if the sketch passes its check."""
 
     def metadata(self) -> dict[str, Any] | None:
         """The keys and values of a GGUF file; None for other formats."""
@@ -115,20 +132,20 @@ class Engine:
         context: int | None = None,
         step_tokens: int | None = None,
         sketch_candidates: int | None = None,
-        seed_prompts: Sequence[Sequence[int]] | None = None,
+        seed_prompts: Callable[[], Sequence[Sequence[int]]] | None = None,
         progress: Callable[[str, int, int], object] | None = None,
     ) -> Engine:
         """Loads the model.
 
-        `step_tokens` is the most rows in one step, and so the size of a prompt's chunks.
-        `seed_prompts` start the text that calibration samples. `progress(stage, done, total)`
-        is called on the calling thread; an exception from it stops the load. No environment
-        variable is read but CITRIC_ISA.
+        `step_tokens` is the most prompt tokens in one step. `seed_prompts()` starts the text
+        that calibration samples, and is called only if there is a sketch to build. It and
+        `progress(stage, done, total)` are called on the calling thread, and an exception from
+        either stops the load. No environment variable is read but CITRIC_ISA.
         """
 
     def info(self) -> Info: ...
     def usage(self) -> Usage:
-        """The queues and the KV cache, as of the latest step."""
+        """The queues and the KV cache, once the current step is over."""
 
     def submit(
         self,
@@ -150,6 +167,7 @@ class Engine:
         first_logits: int = 0,
         speculate: int | None = None,
         prefix_cache: bool = True,
+        exact_head: bool = False,
     ) -> Request:
         """Checks a request, queues it and returns at once.
 
@@ -159,7 +177,8 @@ class Engine:
 
         The repetition penalty applies once to each distinct token of prompt and output. With
         `repetition_window`, it applies once per occurrence in that many latest tokens, which
-        is Citric's rule. `first_logits` asks for `Update.first_logits`.
+        is Citric's rule. `first_logits` asks for `Update.first_logits`. `exact_head` passes
+        the sketch by.
         """
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
