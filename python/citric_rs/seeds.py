@@ -19,6 +19,14 @@ _PAIRS = (
     ("Draft an email to move our meeting.", "Весной река выходит из берегов, и"),
     ("List five birds as a JSON array.", "Glaciers form where snow"),
     ("Tell me a story about a lighthouse.", "駅の近くに小さな本屋があり、"),
+    ("Fix this: for i in range(3) print(i)", "Il treno per Napoli è partito con"),
+    ("Quels sont les effets du café ?", "export async function fetchUser(id: string) {\n"),
+    ("请解释一下为什么会下雨。", "The committee voted on Tuesday to"),
+    ("I feel nervous about my interview.", "Lemma 2. Let $f$ be continuous on $[0, 1]$. Then"),
+    ("Write a Rust function to reverse words.", "A receita leva três ovos e"),
+    ("Translate into German: The door is open.", '<div class="card">\n  <h2>'),
+    ("Compare tea and coffee in a table.", "오늘 아침에는 비가 와서"),
+    ("Как выучить новый язык?", "تقع المدينة على ضفاف النهر، و"),
 )
 
 

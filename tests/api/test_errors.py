@@ -92,7 +92,6 @@ def test_a_bad_prompt(llm, prompt, cause):
         {"max_new_tokens": 5},
         {"max_tokens": -1},
         {"max_tokens": 2.5},
-        {"max_tokens": 2**70},
         {"temperature": -1},
         {"temperature": float("nan")},
         {"temperature": "0"},

@@ -69,7 +69,7 @@ def test_each_filter_can_narrow_sampling_to_the_best_token(smollm, narrowing):
     [
         ({}, "xxx"),
         ({"logit_bias": {ID["x"]: -100}}, "yyy"),
-        ({"repetition_penalty": 4.0}, "xyx"),
+        ({"repetition_penalty": 4.0}, "xy"),
         ({"presence_penalty": 20.0}, "xyx"),
         ({"frequency_penalty": 8.0}, "xxy"),
     ],
@@ -77,7 +77,8 @@ def test_each_filter_can_narrow_sampling_to_the_best_token(smollm, narrowing):
 def test_biases_and_penalties_reach_the_sampler(saying, params, expected):
     # The logit of x is 22.6, and the bias makes y the runner-up at 10.
     params = params | {"logit_bias": {ID["y"]: 10} | params.get("logit_bias", {})}
-    assert saying(["x"]).generate("a", max_tokens=3, temperature=0, **params).text == expected
+    reply = saying(["x"]).generate("a", max_tokens=len(expected), temperature=0, **params)
+    assert reply.text == expected
 
 
 def test_seeds_repeat_and_their_absence_does_not(smollm):

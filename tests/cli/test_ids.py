@@ -76,11 +76,14 @@ def test_sampling_is_seeded_and_bounded(citric, model):
     assert sample(TOPK="1") == REPLY
 
 
-def test_rep_counts_each_occurrence(citric, smollm, smollm_135m):
-    prompt = smollm.tokenize(" no" * 30)
-    once_each = smollm.generate(prompt, max_tokens=1, temperature=0, repetition_penalty=1.05)
-    assert once_each.text == " no"
-    assert citric("ids", smollm_135m, 1, *prompt, REP="1.05").stdout != f"{prompt[0]}\n"
+def test_rep_counts_each_occurrence_in_the_last_64_ids(citric, model):
+    def follows(*prompt):
+        return int(citric("ids", model, 1, *prompt, REP="1.3", TEMP="1").stdout)
+
+    # The logit of x is 22.6 and all others are 0, so one division leaves it far ahead.
+    assert follows(ID["x"], 1) == ID["x"]
+    assert follows(*[ID["x"]] * 30, 1) != ID["x"]
+    assert follows(*[ID["x"]] * 30, *[1] * 64) == ID["x"]
 
 
 def test_the_diagnostic_variables(citric, smollm, smollm_135m):

@@ -56,9 +56,9 @@ def small_shapes(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "bits"), [("gemma3-1b-ternary", 1.6), ("gemma3-1b-q4", 4.5), ("bitnet-2b4t", 1.6)]
+    ("name", "bits"), [("gemma3-1b-ternary", 1.6), ("gemma3-1b-q4", 4.5), ("bitnet-2b4t", 2.0)]
 )
-def test_each_shape_runs_on_the_kernels_it_is_named_for(small_shapes, name, bits):
+def test_each_shape_loads_at_the_bits_of_its_published_file(small_shapes, name, bits):
     with citric_rs.load(shapes.folder(name)) as llm:
         assert llm.info.bits_per_weight == pytest.approx(bits, abs=0.15)
         assert np.isfinite(llm.logits([2, 3, 4])).all()

@@ -148,8 +148,8 @@ def _tensors(shape: Shape) -> Iterator[_Tensor]:
 
     def floats(count: int) -> NDArray[Any]:
         # Random sign, mantissa and lowest exponent bit: magnitudes from 1/128 to 1/32.
-        bits = rng.integers(0, 1 << 16, count, np.uint16)
-        return bits & np.uint16(0x80FF) | np.uint16(0x3C00)
+        bits: NDArray[Any] = rng.integers(0, 1 << 16, count, np.uint16) & 0x80FF | 0x3C00
+        return bits
 
     def bytes_among(choices: list[int]) -> Callable[[int], NDArray[Any]]:
         table = np.resize(np.array(choices, np.uint8), 256)
