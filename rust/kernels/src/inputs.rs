@@ -25,8 +25,11 @@ pub enum Rounding {
 pub(crate) struct Block {
     pub values: [i8; BLOCK],
     pub scale: f32,
+    /// Of the activations, scale included.
     pub sum: f32,
-    pub half_sums: [f32; 2],
+    /// Minus the sum of the values, as [`Simd::dot`] keeps sums.
+    pub negated_sum: u32,
+    pub negated_half_sums: [u32; 2],
 }
 
 impl Block {
@@ -142,18 +145,25 @@ fn round_block<S: Simd>(s: S, x: &[f32; BLOCK], factor: Option<f32>, block: &mut
         Some(factor) => factor,
         None => int8_factor(max_magnitude(s, x), TINY),
     };
-    for half in 0..2 {
-        let mut sum = s.splat(0.0);
-        for vector in 0..BLOCK / 2 / S::LANES {
-            let at = half * BLOCK / 2 + vector * S::LANES;
-            let rounded = s.round(s.mul(s.read(&x[at..]), s.splat(factor)));
-            // SAFETY: a block is a whole number of vectors, and `at` starts one of them.
-            unsafe { s.store_i8(block.values.as_mut_ptr().add(at), rounded) };
-            sum = s.add(sum, rounded);
-        }
-        block.half_sums[half] = s.sum_lanes(sum);
+    for at in (0..BLOCK).step_by(S::LANES) {
+        let rounded = s.round(s.mul(s.read(&x[at..]), s.splat(factor)));
+        // SAFETY: a block is a whole number of vectors, and `at` starts one of them.
+        unsafe { s.store_i8(block.values.as_mut_ptr().add(at), rounded) };
     }
+    let (ones, mut halves) = (s.splat_word(0x0101_0101), [s.splat_word(0); 2]);
+    for quad in 0..BLOCK / 4 {
+        halves[quad / 4] = s.dot(halves[quad / 4], ones, s.splat_word(block.quad(quad)));
+    }
+    let mut whole = halves[0];
+    for quad in BLOCK / 8..BLOCK / 4 {
+        whole = s.dot(whole, ones, s.splat_word(block.quad(quad)));
+    }
+    block.negated_sum = s.first_word(s.scale_sums(whole, -1));
+    for half in 0..2 {
+        block.negated_half_sums[half] = s.first_word(s.scale_sums(halves[half], -1));
+    }
+    let sum = s.first_word(s.widen(whole)) as i32 as f32;
     block.scale = 1.0 / factor;
-    block.sum = block.half_sums[0] + block.half_sums[1];
-    block.sum
+    block.sum = sum * block.scale;
+    sum
 }

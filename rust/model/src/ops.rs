@@ -12,7 +12,7 @@ use crate::rows::{Rounded, Rows};
 
 /// Tokens that meet a strip of weights together: enough to pay for unpacking it, and few enough
 /// for their inputs to stay in the L2 cache. A multiple of every register tile.
-const TILE_TOKENS: usize = 132;
+const TILE_TOKENS: usize = 128;
 
 /// What one worker needs to multiply.
 #[derive(Default)]
@@ -47,7 +47,7 @@ pub fn fill_strips(
 ) {
     let (tokens, width) = (out.len(), out.width());
     let even_share =
-        tokens.div_ceil(tokens.div_ceil(TILE_TOKENS).max(1)).next_multiple_of(4).max(1);
+        tokens.div_ceil(tokens.div_ceil(TILE_TOKENS).max(1)).next_multiple_of(8).max(1);
     team.for_each_tile(out.values(), width, [even_share, STRIP], |mut tile, worker| {
         let mut workspace = workspaces.get(worker);
         let sums = compute(&mut workspace, tile.cols().start / STRIP, tile.rows());

@@ -72,6 +72,7 @@ pub trait Simd: Copy {
     fn max_lanes(self, x: Self::F) -> f32;
 
     fn splat_word(self, x: u32) -> Self::W;
+    fn first_word(self, x: Self::W) -> u32;
     fn and(self, a: Self::W, b: Self::W) -> Self::W;
     fn or(self, a: Self::W, b: Self::W) -> Self::W;
     fn shift_right(self, x: Self::W, bits: u32) -> Self::W;
@@ -83,6 +84,9 @@ pub trait Simd: Copy {
 
     /// Adds to `sums` the dot product of each lane's four unsigned `codes` and signed `inputs`.
     fn dot(self, sums: Self::W, codes: Self::W, inputs: Self::W) -> Self::W;
+
+    /// Multiplies sums of [`Self::dot`].
+    fn scale_sums(self, sums: Self::W, factor: i16) -> Self::W;
 
     /// Turns the sums of [`Self::dot`] into 32-bit integers.
     #[inline(always)]

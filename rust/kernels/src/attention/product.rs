@@ -74,17 +74,19 @@ impl<E: Element> Product<'_, E> {
                         // With few rows the loop waits on memory, not on arithmetic.
                         s.prefetch(self.upcoming.wrapping_add(k * width + col).cast());
                     }
-                    let mut factor = [s.splat(0.0); R];
-                    for v in 0..V {
-                        let cached =
-                            E::load(s, self.cached.as_ptr().add(k * width + col + v * S::LANES));
-                        for r in 0..R {
-                            if v == 0 {
-                                factor[r] = s.splat(*factors.add(r * factor_stride + k));
-                            }
-                            tile[r][v] = s.mul_add(factor[r], cached, tile[r][v]);
+                    // Only the shorter side of the tile is held in registers.
+                    let line = self.cached.as_ptr().add(k * width + col);
+                    let (mut factor, mut cached) = ([s.splat(0.0); R], [s.splat(0.0); V]);
+                    unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11] if < R * V, {
+                        let (r, v) = if R > V { (step / V, step % V) } else { (step % R, step / R) };
+                        if v == 0 {
+                            factor[r] = s.splat(*factors.add(r * factor_stride + k));
                         }
-                    }
+                        if r == 0 {
+                            cached[v] = E::load(s, line.add(v * S::LANES));
+                        }
+                        tile[r][v] = s.mul_add(factor[r], cached[v], tile[r][v]);
+                    });
                 }
                 for r in 0..R {
                     for v in 0..V {

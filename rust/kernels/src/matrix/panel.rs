@@ -139,7 +139,11 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
         let group = (((unit * C::UNIT_BLOCKS + place) as u64 * self.group_inverse) >> 32) as usize;
         let header = panel * self.stride + group * K::GROUP_BYTES * S::LANES;
         // SAFETY: the caller vouches for the block, and the header has an entry for its group.
-        unsafe { K::load(s, self.first.add(header), self.unit(panel, unit)) }
+        let [a, b] = unsafe { K::load(s, self.first.add(header), self.unit(panel, unit)) };
+        match K::RULE.middle_code(C::MAX) {
+            middle @ 1.. if K::RULE == Rule::Affine => [a, s.mul_add(a, s.splat(middle.into()), b)],
+            _ => [a, b],
+        }
     }
 
     #[inline(always)]

@@ -47,7 +47,7 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
             for first in (0..blocks).step_by(stretch) {
                 let blocks = stretch.min(blocks - first);
                 let unpacked = Unpacked::new(s, pair, first / C::UNIT_BLOCKS, blocks, scratch);
-                add_tokens::<L, S, _, 6>(
+                add_tokens::<L, S, _, 8>(
                     s,
                     unpacked,
                     Operands { blocks, ..operands.skip(0, first, 0) },
@@ -78,7 +78,7 @@ unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const MOST: usize>(
             }
         )*};
     }
-    tiles!(6, 4, 3, 2, 1);
+    tiles!(8, 4, 3, 2, 1);
 }
 
 /// Multiplies a strip with one scale a row by inputs with one scale a token, all in integers.

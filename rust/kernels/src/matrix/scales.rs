@@ -12,8 +12,20 @@ pub enum Rule {
     Centred,
     /// The same, with `b` in place of `a` for the second half of the block.
     CentredHalves,
-    /// `a * code - b`
+    /// `a * (code - zero) + b`, where `zero` is [`Rule::middle_code`].
     Affine,
+}
+
+impl Rule {
+    /// Into how many parts a block's scales cut it.
+    pub const fn parts(self) -> usize {
+        if matches!(self, Self::CentredHalves) { 2 } else { 1 }
+    }
+
+    /// What kernels subtract from the codes. Affine ones are centred only to fit 16-bit sums.
+    pub const fn middle_code(self, max_code: u8) -> u8 {
+        if matches!(self, Self::Affine) && max_code < 16 { 0 } else { max_code.div_ceil(2) }
+    }
 }
 
 /// One row's place in a run of vectors.
@@ -104,7 +116,7 @@ impl<const AFFINE: bool> Scales for TwoLevel<AFFINE> {
     #[inline(always)]
     fn pack_group(row: &CodedRow, group: usize, mut to: Lane) {
         to.put_f16(0, row.scales[group]);
-        to.put_f16(1, if AFFINE { row.mins[group] } else { row.scales[group] });
+        to.put_f16(1, if AFFINE { -row.mins[group] } else { row.scales[group] });
     }
 
     #[inline(always)]

@@ -40,11 +40,6 @@ pub trait Tile {
     );
 }
 
-/// How many dot products fit in a 16-bit sum, each half of which takes two codes.
-const fn narrow_steps(max_code: u8) -> usize {
-    i16::MAX as usize / (2 * 127 * max_code as usize)
-}
-
 /// Adds one quad of `V` panels times `T` tokens to `dots`.
 #[inline(always)]
 unsafe fn add_quad<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
@@ -89,91 +84,72 @@ impl Tile for Scaled {
     ) {
         // SAFETY: the caller vouches for all that the loops below reach.
         enable!(s, unsafe {
-            let mut sums = [[s.splat(0.0); V]; T];
-            for t in 0..T {
-                for v in 0..V {
-                    sums[t][v] = s.load(operands.skip(t, 0, v * S::LANES).sums);
-                }
-            }
             for unit in 0..operands.blocks.div_ceil(P::UNIT_BLOCKS) {
                 for v in 0..V {
                     panels.prefetch(s, v, unit);
                 }
                 unroll!(place in [0, 1, 2, 3, 4] if < P::UNIT_BLOCKS, {
                     let block = unit * P::UNIT_BLOCKS + place;
-                    if block >= operands.blocks {
+                    if place > 0 && block >= operands.blocks {
                         break;
                     }
-                    Self::add_block(s, panels, &inputs_at(operands, block), [unit, place], &mut sums);
+                    let inputs = inputs_at(operands, block);
+                    unroll!(part in [0, 1] if < P::RULE.parts(), {
+                        Self::add_part::<S, P, V, T>(s, panels, &inputs, [unit, place, part], operands);
+                    });
                 });
-            }
-            for t in 0..T {
-                for v in 0..V {
-                    s.store(operands.skip(t, 0, v * S::LANES).sums, sums[t][v]);
-                }
             }
         })
     }
 }
 
 impl Scaled {
+    /// Adds the part of a block that shares a scale.
     #[inline(always)]
-    unsafe fn add_block<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
+    unsafe fn add_part<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
         s: S,
         panels: P,
         inputs: &[&Block; T],
-        [unit, place]: [usize; 2],
-        sums: &mut [[S::F; V]; T],
+        [unit, place, part]: [usize; 3],
+        operands: Operands,
     ) {
-        let full_bytes = P::MAX_CODE == u8::MAX;
-        let scale_every =
-            if P::RULE == Rule::CentredHalves { BLOCK_QUADS / 2 } else { BLOCK_QUADS };
-        let narrow = S::NARROW_SUMS && !full_bytes;
-        let widen_every =
-            if narrow { narrow_steps(P::MAX_CODE).min(scale_every) } else { scale_every };
-        let zero_code = if full_bytes && S::NARROW_SUMS { 0 } else { P::MAX_CODE.div_ceil(2) };
-
-        let zeros = [[s.splat_word(0); V]; T];
-        let (mut dots, mut wide) = (zeros, zeros);
-        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
-            if quad.is_multiple_of(widen_every) {
-                dots = zeros;
-            }
-            if quad.is_multiple_of(scale_every) {
-                wide = zeros;
-            }
+        // Starting from minus the middle code times the inputs centres the codes. Narrow sums may
+        // wrap on the way, but the centred total fits.
+        let signed_bytes = S::NARROW_SUMS && P::MAX_CODE == u8::MAX;
+        let middle = if signed_bytes { 0 } else { P::RULE.middle_code(P::MAX_CODE) };
+        let mut dots = [[s.splat_word(0); V]; T];
+        for t in 0..T {
+            let Block { negated_sum, negated_half_sums, .. } = *inputs[t];
+            let negated = if P::RULE.parts() == 1 { negated_sum } else { negated_half_sums[part] };
+            dots[t] = [s.scale_sums(s.splat_word(negated), middle.into()); V];
+        }
+        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] if < BLOCK_QUADS / P::RULE.parts(), {
             // SAFETY: the caller vouches for the panels and the block.
-            unsafe { add_quad(s, panels, inputs, [unit, place, quad], &mut dots) };
-            if (quad + 1).is_multiple_of(widen_every) {
-                for t in 0..T {
-                    for v in 0..V {
-                        wide[t][v] = s.add_words(wide[t][v], if narrow { s.widen(dots[t][v]) } else { dots[t][v] });
-                    }
-                }
-            }
-            if (quad + 1).is_multiple_of(scale_every) {
-                let half = quad / scale_every;
-                let mut scales = [[s.splat(0.0); 2]; V];
-                for v in 0..V {
-                    // SAFETY: as above.
-                    scales[v] = unsafe { panels.scales(s, v, unit, place) };
-                }
-                for t in 0..T {
-                    let input_scale = s.splat(inputs[t].scale);
-                    let input_sum = s.splat(if scale_every == BLOCK_QUADS { inputs[t].sum } else { inputs[t].half_sums[half] });
-                    for v in 0..V {
-                        let (dot, [a, b]) = (s.to_float(wide[t][v]), scales[v]);
-                        sums[t][v] = if P::RULE == Rule::Affine {
-                            s.mul_add(s.sub(s.mul(dot, a), s.mul(input_sum, b)), input_scale, sums[t][v])
-                        } else {
-                            // Whole numbers below 2²⁴, so this is exact.
-                            let centred = if zero_code == 0 { dot } else { s.mul_add(input_sum, s.splat(-f32::from(zero_code)), dot) };
-                            s.mul_add(centred, s.mul(scales[v][half], input_scale), sums[t][v])
-                        };
-                    }
-                }
-            }
+            unsafe { add_quad(s, panels, inputs, [unit, place, part * BLOCK_QUADS / 2 + quad], &mut dots) };
         });
+
+        let mut scales = [[s.splat(0.0); 2]; V];
+        for v in 0..V {
+            // SAFETY: as above.
+            scales[v] = unsafe { panels.scales(s, v, unit, place) };
+        }
+        for t in 0..T {
+            let (input_scale, input_sum) = (s.splat(inputs[t].scale), s.splat(inputs[t].sum));
+            for v in 0..V {
+                let dot = s.to_float(if signed_bytes { dots[t][v] } else { s.widen(dots[t][v]) });
+                // The sums stay in the L1 cache: the dot products need the registers.
+                let place = operands.skip(t, 0, v * S::LANES).sums;
+                // SAFETY: the caller vouches for the sums.
+                unsafe {
+                    let mut sum =
+                        s.mul_add(dot, s.mul(scales[v][part], input_scale), s.load(place));
+                    if P::RULE == Rule::Affine {
+                        sum = s.mul_add(scales[v][1], input_sum, sum);
+                    }
+                    s.store(place, sum);
+                }
+            }
+        }
     }
 }
 
@@ -188,11 +164,10 @@ impl Tile for Integer {
         operands: Operands,
     ) {
         let units = operands.blocks.div_ceil(P::UNIT_BLOCKS);
-        let run = if S::NARROW_SUMS {
-            narrow_steps(P::MAX_CODE) / (BLOCK_QUADS * P::UNIT_BLOCKS)
-        } else {
-            units
-        };
+        // Each half of a narrow sum takes two products from each quad.
+        let narrow_quads = i16::MAX as usize / (2 * 127 * P::MAX_CODE as usize);
+        let run =
+            if S::NARROW_SUMS { narrow_quads / (BLOCK_QUADS * P::UNIT_BLOCKS) } else { units };
         // SAFETY: the caller vouches for all that the loops below reach.
         enable!(s, unsafe {
             let mut first = 0;

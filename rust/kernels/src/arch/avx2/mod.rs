@@ -88,6 +88,7 @@ impl Simd for Avx2 {
         }
 
         fn splat_word(x: u32) -> __m256i { _mm256_set1_epi32(x as i32) }
+        fn first_word(x: __m256i) -> u32 { _mm256_cvtsi256_si32(x) as u32 }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn shift_right(x: __m256i, bits: u32) -> __m256i {
@@ -103,6 +104,7 @@ impl Simd for Avx2 {
         fn dot(sums: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
             pin(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, inputs)))
         }
+        fn scale_sums(sums: __m256i, factor: i16) -> __m256i { _mm256_mullo_epi16(sums, _mm256_set1_epi16(factor)) }
         fn widen(sums: __m256i) -> __m256i { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
         // Two products of full bytes would saturate, so the code's sign moves to the input.
         fn dot_bytes(sums: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {

@@ -29,7 +29,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const NARROW_SUMS: bool = false;
-    const TILE_TOKENS: usize = 6;
+    const TILE_TOKENS: usize = 8;
 
     type F = __m512;
     type W = __m512i;
@@ -82,6 +82,7 @@ impl Simd for Avx512 {
         fn max_lanes(x: __m512) -> f32 { _mm512_reduce_max_ps(x) }
 
         fn splat_word(x: u32) -> __m512i { _mm512_set1_epi32(x as i32) }
+        fn first_word(x: __m512i) -> u32 { _mm512_cvtsi512_si32(x) as u32 }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn shift_right(x: __m512i, bits: u32) -> __m512i {
@@ -94,6 +95,9 @@ impl Simd for Avx512 {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
 
+        fn scale_sums(sums: __m512i, factor: i16) -> __m512i {
+            _mm512_mullo_epi32(sums, _mm512_set1_epi32(factor.into()))
+        }
         fn dot(sums: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sums, codes, inputs)
         }

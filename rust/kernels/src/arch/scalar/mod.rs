@@ -98,6 +98,16 @@ impl Simd for Scalar {
     }
 
     #[inline]
+    fn first_word(self, x: W) -> u32 {
+        x[0]
+    }
+
+    #[inline]
+    fn scale_sums(self, sums: W, factor: i16) -> W {
+        sums.map(|sum| sum.wrapping_mul(factor as u32))
+    }
+
+    #[inline]
     fn shift_right(self, x: W, bits: u32) -> W {
         x.map(|word| word >> bits)
     }
