@@ -1,11 +1,13 @@
 """Times citric-rs beside llama.cpp and ik_llama.cpp.
 
+\b
     compare.py prepare --llama BIN --ik BIN --gguf DIR
     compare.py run --llama BIN --ik BIN --gguf DIR --output results.json
 
 Every engine gets the same shapes, threads and token counts. The first round of a measure tries
 each peer with flash attention on and off. Later rounds keep the faster setting, and drop a peer
 that was far behind the other. Rounds accumulate in the JSON file, so a run can be cut in pieces.
+Keep the machine idle: one busy core slows the peers' spinning threads tenfold.
 """
 
 import json
@@ -96,7 +98,10 @@ class Contest:
         if "decode" in figures[OURS]:
             info = self.ours[OURS].info
             read_rate = _core.limits(info.threads)["read_bytes_per_second"]
-            figures[compare_report.LIMIT] = {"decode": read_rate / info.bytes_per_token}
+            figures[compare_report.LIMIT] = {
+                "decode": read_rate / info.bytes_per_token,
+                "read GB/s": read_rate / 1e9,
+            }
         return figures
 
     def _time_peers(self) -> dict[str, Figures]:
@@ -136,7 +141,7 @@ def _peers(llama: Path | None, ik: Path | None, threads: int) -> list[Peer]:
 
 
 def _common_options(command: Callable[..., None]) -> Callable[..., None]:
-    folder = click.Path(exists=True, file_okay=False, path_type=Path)
+    folder = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
     models = list(peer_models.MODELS)
     for option in (
         click.option("--llama", type=folder, help="The folder of llama.cpp's programs."),
@@ -161,10 +166,10 @@ def main() -> None:
 def prepare(
     llama: Path | None, ik: Path | None, gguf: Path, models: Sequence[str], threads: int
 ) -> None:
-    """Writes the random-weight models. The real ones must be in the folder, as MODEL.gguf."""
+    """Writes the random models and fills our cache. Real ones must be there, as MODEL.gguf."""
     for name in models:
         peer_models.prepare(gguf, name, _peers(llama, ik, threads))
-        peer_models.our_model(gguf, name)
+        _load(peer_models.our_model(gguf, name), OURS, threads).close()
 
 
 @main.command()

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +60,8 @@ class Peer:
 
     def _run(self, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
         command = [str(self.programs / program), *map(str, arguments)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        with tempfile.TemporaryDirectory() as folder:  # Some programs leave a log where they run.
+            result = subprocess.run(command, capture_output=True, errors="replace", cwd=folder)
         if result.returncode:
             raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
         return result

@@ -64,7 +64,7 @@ def sketch_line(comparison: Mapping[str, Any] | None) -> str:
 def profile_lines(phases: Mapping[str, float]) -> Iterable[str]:
     total = sum(phases.values()) or 1.0
     for phase, seconds in phases.items():
-        yield f"  {phase:<26}{seconds * 1e3:>10.2f} ms{seconds / total:>8.1%}"
+        yield f"  {phase:<32}{seconds * 1e3:>10.2f} ms{seconds / total:>8.1%}"
 
 
 def size(count: float) -> str:
