@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
-use crate::draft::{Drafter, Writer};
+use crate::draft::{Drafter, Notes};
 use crate::request::{self, Reply};
 use crate::sampling::{Choice, Noise, Penalties, Sampler};
 use crate::{Error, Finish, MAX_DRAFT, Params, Request, Speculate, Stats, Update};
@@ -15,7 +15,7 @@ pub(crate) struct Generation {
     pub max_len: usize,
     seed: u64,
     penalties: Penalties,
-    writer: Writer,
+    notes: Notes,
     stats: Stats,
     started: Option<Instant>,
 }
@@ -32,7 +32,7 @@ impl Generation {
             max_len: prompt.len().saturating_add(params.max_tokens).min(context),
             seed,
             penalties: Penalties::new(&params, prompt),
-            writer: Writer::new(prompt.len(), params.temperature, seed),
+            notes: Notes::new(prompt.len(), params.temperature, seed),
             stats,
             started: None,
             params,
@@ -64,7 +64,7 @@ impl Generation {
         let mut chances = Vec::new();
         let mut chance = 1.0;
         while chances.len() < length
-            && let Some(guess) = drafter.guess(&self.writer, tokens)
+            && let Some(guess) = drafter.guess(&self.notes, tokens)
         {
             chance *= guess.chance;
             // Nothing follows a stop token, so it needs no row.
@@ -111,9 +111,10 @@ impl Generation {
                 let Ok(choice) = choice else { continue };
                 let history = &tokens[..known + row];
                 if row <= accepted {
-                    drafter.learn(&mut self.writer, history, choice.token);
+                    drafter.learn(&mut self.notes, history, choice.token, &choice.leaders);
+                } else {
+                    drafter.salvage(&mut self.notes, history, &choice.leaders, row == accepted + 1);
                 }
-                drafter.recycle(history, &choice.leaders);
             }
         }
 

@@ -9,7 +9,7 @@
 pub mod backend;
 mod cache;
 mod doorbell;
-pub mod draft;
+mod draft;
 mod driver;
 mod engine;
 mod error;

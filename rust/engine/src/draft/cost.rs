@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 /// Rows that are taken to cost the same. The first few ride almost free on the weights that the
-/// step reads anyway; later ones pay for their arithmetic.
-const BANDS: [Range<usize>; 7] = [1..2, 2..3, 3..4, 4..5, 5..8, 8..16, 16..usize::MAX];
+/// step reads anyway. The one that opens a new tile of 4 or 8 rows costs far more than its
+/// neighbours.
+const BANDS: [Range<usize>; 8] = [1..2, 2..3, 3..4, 4..5, 5..8, 8..9, 9..16, 16..usize::MAX];
 
 /// Low, so that longer drafts get tried and measured.
 const FIRST_ESTIMATE: f32 = 0.2;

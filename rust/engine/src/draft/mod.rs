@@ -1,8 +1,8 @@
 //! Guessing the next tokens without running the model.
 //!
-//! Two sources put tokens forward: matches of the text's suffix in prompt and output, and the
-//! model's best tokens after the same few tokens at earlier steps. A small linear model weighs
-//! the evidence for each and gives its chance of being right. Guesses only ever affect speed.
+//! Tokens are put forward by matches of the text's suffix in prompt and output, and by the model's
+//! own best tokens at earlier rows. A small linear model weighs the evidence for each and gives its
+//! chance of being right. Guesses only ever affect speed.
 
 mod cost;
 mod evidence;
@@ -12,25 +12,33 @@ mod suffix;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
+
 pub(crate) use cost::CostModel;
 use ranker::Ranker;
 use recycle::Recycler;
 
 use crate::backend::Candidate;
 
+/// A row's best tokens in falling order, each with its share of their probability.
+type Forecast = Vec<(u32, f32)>;
+
 /// What the drafter knows about one request besides its tokens.
-#[derive(Clone, Debug)]
-pub struct Writer {
+pub(crate) struct Notes {
     prompt_len: usize,
     temperature: f32,
     seed: u64,
-    /// The recent share of tokens that the drafter would have guessed.
-    hit_rate: f32,
+    /// The probability that each token has had so far without being chosen. What the model nearly
+    /// said, it often says later.
+    passed_over: HashMap<u32, f32>,
+    /// The forecast after the latest rejected token, and the position it is for. The true token is
+    /// often a near synonym, followed by the same thing.
+    near_miss: Option<(usize, Forecast)>,
 }
 
-impl Writer {
+impl Notes {
     pub fn new(prompt_len: usize, temperature: f32, seed: u64) -> Self {
-        Self { prompt_len, temperature, seed, hit_rate: 0.3 }
+        Self { prompt_len, temperature, seed, passed_over: HashMap::new(), near_miss: None }
     }
 
     fn samples(&self) -> bool {
@@ -39,49 +47,59 @@ impl Writer {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Guess {
+pub(crate) struct Guess {
     pub token: u32,
     /// The estimated probability that the request picks this token.
     pub chance: f32,
 }
 
 /// One drafter serves all the requests of an engine, and learns from them all.
-pub struct Drafter {
+#[derive(Default)]
+pub(crate) struct Drafter {
     recycler: Recycler,
     /// For greedy requests, and for sampled ones.
     rankers: [Ranker; 2],
 }
 
-impl Default for Drafter {
-    fn default() -> Self {
-        Self { recycler: Recycler::new(), rankers: Default::default() }
+impl Drafter {
+    /// The likeliest token after `history`.
+    pub fn guess(&self, notes: &Notes, history: &[u32]) -> Option<Guess> {
+        let nominees = evidence::gather(&self.recycler, notes, history);
+        self.rankers[usize::from(notes.samples())].best(&nominees)
+    }
+
+    /// Learns from a row that the reply keeps: `token` was chosen after `history`, where the best
+    /// tokens were `leaders`.
+    pub fn learn(&mut self, notes: &mut Notes, history: &[u32], token: u32, leaders: &[Candidate]) {
+        // The ranker goes first, or this row's own forecast would give the answer away.
+        let nominees = evidence::gather(&self.recycler, notes, history);
+        self.rankers[usize::from(notes.samples())].learn(&nominees, token);
+
+        let forecast = forecast(leaders);
+        self.recycler.record(history, &forecast);
+        for (other, probability) in forecast.into_iter().filter(|&(other, _)| other != token) {
+            *notes.passed_over.entry(other).or_default() += probability;
+        }
+    }
+
+    /// Learns from a row that follows a rejected token; `is_first` if it follows it directly.
+    pub fn salvage(
+        &mut self,
+        notes: &mut Notes,
+        history: &[u32],
+        leaders: &[Candidate],
+        is_first: bool,
+    ) {
+        let forecast = forecast(leaders);
+        self.recycler.record(history, &forecast);
+        if is_first {
+            notes.near_miss = Some((history.len(), forecast));
+        }
     }
 }
 
-impl Drafter {
-    /// The likeliest token after `history`.
-    pub fn guess(&self, writer: &Writer, history: &[u32]) -> Option<Guess> {
-        let nominees = evidence::gather(&self.recycler, writer, history);
-        self.rankers[usize::from(writer.samples())].best(&nominees)
-    }
-
-    /// Learns that `token` followed `history`. Call it before recycling that step's leaders,
-    /// which would give the answer away.
-    pub fn learn(&mut self, writer: &mut Writer, history: &[u32], token: u32) {
-        let nominees = evidence::gather(&self.recycler, writer, history);
-        let ranker = &mut self.rankers[usize::from(writer.samples())];
-        let hit = ranker.best(&nominees).is_some_and(|guess| guess.token == token);
-        ranker.learn(&nominees, token);
-        writer.hit_rate += (f32::from(hit) - writer.hit_rate) / 8.0;
-    }
-
-    /// Remembers the model's best tokens after `history`, given in falling order.
-    pub fn recycle(&mut self, history: &[u32], leaders: &[Candidate]) {
-        self.recycler.record(history, leaders);
-    }
-
-    /// The weights of the evidence, as greedy requests have shaped them.
-    pub fn weights(&self) -> impl Iterator<Item = f32> {
-        self.rankers[0].weights.into_iter()
-    }
+fn forecast(leaders: &[Candidate]) -> Forecast {
+    let weight = |leader: &Candidate| (leader.logit - leaders[0].logit).exp();
+    let total: f32 = leaders.iter().map(weight).sum();
+    leaders.iter().map(|leader| (leader.token, weight(leader) / total)).collect()
 }

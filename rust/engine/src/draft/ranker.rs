@@ -1,16 +1,12 @@
 //! A softmax over the nominees and "none of them", trained on every generated token.
 
 use super::Guess;
-use super::evidence::{Features, Nominee};
+use super::evidence::{Features, Nominee, PRIOR};
 
 const LEARNING_RATE: f32 = 0.01;
 
-/// Where learning starts, in the order of the features.
-const PRIOR: Features =
-    [-4.0, 1.0, 0.6, 0.8, 1.2, 1.0, 0.0, 1.2, 0.5, -0.3, -0.3, -0.3, 2.0, 1.5, 1.5, 1.0, 1.0, 1.0];
-
 pub(super) struct Ranker {
-    pub weights: Features,
+    weights: Features,
 }
 
 impl Default for Ranker {

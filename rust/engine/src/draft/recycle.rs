@@ -1,16 +1,17 @@
 //! The model's own best tokens at earlier steps, filed under the tokens that led to them.
 
-use crate::backend::Candidate;
 use crate::sampling::mix;
 
 /// Contexts of 1 to this many tokens are remembered.
 pub(super) const ORDERS: usize = 3;
 
 const SLOTS: usize = 1 << 16;
-const KEPT: usize = 4;
+
+/// Tokens for each context.
+pub(super) const KEPT: usize = 4;
 
 /// A context's probabilities are a mean over about this many of its latest visits.
-const MEMORY: u32 = 6;
+const MEMORY: u32 = 3;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Entry {
@@ -48,32 +49,29 @@ pub(super) struct Recycler {
     slots: Vec<Entry>,
 }
 
-impl Recycler {
-    pub fn new() -> Self {
+impl Default for Recycler {
+    fn default() -> Self {
         Self { slots: vec![Entry::default(); SLOTS] }
     }
+}
 
-    /// Files `leaders`, the best tokens after `history` in falling order.
-    pub fn record(&mut self, history: &[u32], leaders: &[Candidate]) {
-        let weight = |candidate: &Candidate| (candidate.logit - leaders[0].logit).exp();
-        let total: f32 = leaders.iter().map(weight).sum();
+impl Recycler {
+    /// Files the best tokens after `history`, given in falling order with their probabilities.
+    pub fn record(&mut self, history: &[u32], forecast: &[(u32, f32)]) {
         for (slot, tag) in contexts(history) {
             let entry = &mut self.slots[slot];
             if entry.tag != tag {
                 *entry = Entry { tag, ..Entry::default() };
             }
-            entry.blend(
-                leaders.iter().take(KEPT).map(|leader| (leader.token, weight(leader) / total)),
-            );
+            entry.blend(forecast.iter().copied().take(KEPT));
         }
     }
 
-    /// What is known about the last token of `history`, its last two, and so on.
-    pub fn lookup(&self, history: &[u32]) -> [Option<&Entry>; ORDERS] {
-        let mut contexts = contexts(history);
-        std::array::from_fn(|_| {
-            let (slot, tag) = contexts.next()?;
-            Some(&self.slots[slot]).filter(|entry| entry.tag == tag)
+    /// What is known about the last token of `history` (order 0), its last two, and so on.
+    pub fn lookup(&self, history: &[u32]) -> impl Iterator<Item = (usize, &Entry)> {
+        contexts(history).enumerate().filter_map(|(order, (slot, tag))| {
+            let entry = &self.slots[slot];
+            (entry.tag == tag).then_some((order, entry))
         })
     }
 }

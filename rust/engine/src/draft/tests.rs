@@ -8,26 +8,34 @@ fn leaders(tokens: &[u32]) -> Vec<Candidate> {
 #[test]
 fn the_longest_match_beats_the_latest() {
     let history = [1, 2, 3, 4, 5, 6, 70, 9, 4, 5, 6, 80, 1, 2, 3, 4, 5, 6];
-    let guess = Drafter::default().guess(&Writer::new(history.len(), 0.0, 0), &history);
+    let guess = Drafter::default().guess(&Notes::new(history.len(), 0.0, 0), &history);
     assert_eq!(guess.unwrap().token, 70);
 }
 
 #[test]
 fn recycled_leaders_serve_where_nothing_matches() {
-    let (mut drafter, writer) = (Drafter::default(), Writer::new(2, 0.0, 0));
-    assert!(drafter.guess(&writer, &[8, 5]).is_none());
-    drafter.recycle(&[3, 5], &leaders(&[42]));
-    assert_eq!(drafter.guess(&writer, &[8, 5]).unwrap().token, 42);
+    let (mut drafter, notes) = (Drafter::default(), Notes::new(2, 0.0, 0));
+    assert!(drafter.guess(&notes, &[8, 5]).is_none());
+    drafter.learn(&mut Notes::new(2, 0.0, 0), &[3, 5], 42, &leaders(&[42]));
+    assert_eq!(drafter.guess(&notes, &[8, 5]).unwrap().token, 42);
+}
+
+#[test]
+fn the_row_after_a_rejected_token_suggests_what_follows_the_true_one() {
+    let (mut drafter, mut notes) = (Drafter::default(), Notes::new(1, 0.0, 0));
+    drafter.salvage(&mut notes, &[1, 20], &leaders(&[42]), true);
+    assert_eq!(drafter.guess(&notes, &[1, 21]).unwrap().token, 42);
+    assert!(drafter.guess(&notes, &[1, 21, 22]).is_none());
 }
 
 #[test]
 fn a_sampled_guess_follows_the_noise_of_the_draw() {
     let mut drafter = Drafter::default();
-    drafter.recycle(&[5], &leaders(&[10, 11]));
+    drafter.salvage(&mut Notes::new(1, 0.0, 0), &[5], &leaders(&[10, 11]), false);
     for seed in 0..50 {
         let noise = Noise::new(seed, 1);
         let drawn = if noise.gumbel(10) > noise.gumbel(11) { 10 } else { 11 };
-        assert_eq!(drafter.guess(&Writer::new(1, 1.0, seed), &[5]).unwrap().token, drawn);
+        assert_eq!(drafter.guess(&Notes::new(1, 1.0, seed), &[5]).unwrap().token, drawn);
     }
 }
 
@@ -35,13 +43,13 @@ fn a_sampled_guess_follows_the_noise_of_the_draw() {
 fn chances_come_to_match_the_hits() {
     // Uniform noise over eight tokens: any guess is right one time in eight.
     let text: Vec<u32> = (0..3000).map(|position| (mix(position) % 8) as u32).collect();
-    let (mut drafter, mut writer) = (Drafter::default(), Writer::new(1, 0.0, 0));
+    let (mut drafter, mut notes) = (Drafter::default(), Notes::new(1, 0.0, 0));
     let mut late_chances = 0.0;
     for end in 1..text.len() {
         if end >= 2000 {
-            late_chances += drafter.guess(&writer, &text[..end]).unwrap().chance;
+            late_chances += drafter.guess(&notes, &text[..end]).unwrap().chance;
         }
-        drafter.learn(&mut writer, &text[..end], text[end]);
+        drafter.learn(&mut notes, &text[..end], text[end], &leaders(&text[end..=end]));
     }
     assert!((0.1..0.2).contains(&(late_chances / 1000.0)), "{late_chances}");
 }
