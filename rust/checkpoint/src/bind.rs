@@ -15,18 +15,10 @@ pub fn bind(
     config: &Config,
     layout: &Layout,
 ) -> Result<(Weights<Tensor>, usize)> {
-    let mut binder = Binder {
-        entries,
-        config,
-        layout,
-        parameters: 0,
-    };
+    let mut binder = Binder { entries, config, layout, parameters: 0 };
     let weights = binder.weights()?;
     match binder.entries.into_keys().next() {
-        Some(name) => Err(Error::UnknownTensor {
-            name,
-            architecture: config.architecture.clone(),
-        }),
+        Some(name) => Err(Error::UnknownTensor { name, architecture: config.architecture.clone() }),
         None => Ok((weights, binder.parameters)),
     }
 }
@@ -41,15 +33,7 @@ struct Binder<'a> {
 
 impl Binder<'_> {
     fn weights(&mut self) -> Result<Weights<Tensor>> {
-        let (
-            config,
-            Layout {
-                names,
-                prefix,
-                tied,
-                ..
-            },
-        ) = (self.config, self.layout);
+        let (config, Layout { names, prefix, tied, .. }) = (self.config, self.layout);
         let (vocab, hidden) = (config.vocab_size, config.hidden_size);
         let name = |name: &str| format!("{prefix}{name}");
 
@@ -66,7 +50,7 @@ impl Binder<'_> {
         let per_layer = config.per_layer_input_size.map(|size| -> Result<_> {
             let width = config.layers.len() * size;
             Ok(PerLayerInputs {
-                table: self.matrix(&name(names.per_layer_table), vocab, width)?,
+                table: self.matrix(&name(names.per_layer_table), vocab, width)?.for_lookups(),
                 projection: self.matrix(&name(names.per_layer_input_projection), width, hidden)?,
                 norm: self.norm(&name(names.per_layer_input_norm), size)?,
             })
@@ -78,7 +62,7 @@ impl Binder<'_> {
                 self.layer(&format!("{prefix}{}.{index}.", names.layers), layer)
             });
         Ok(Weights {
-            embedding,
+            embedding: embedding.for_lookups(),
             head,
             final_norm,
             per_layer,
@@ -87,22 +71,10 @@ impl Binder<'_> {
     }
 
     fn layer(&mut self, prefix: &str, layer: &LayerConfig) -> Result<Layer<Tensor>> {
-        let Layout {
-            names,
-            parts,
-            interleaved,
-            ..
-        } = self.layout;
-        let LayerConfig {
-            head_dim,
-            mlp_size: mlp,
-            ..
-        } = *layer;
-        let (hidden, queries, keys) = (
-            self.config.hidden_size,
-            layer.heads * head_dim,
-            layer.kv_heads * head_dim,
-        );
+        let Layout { names, parts, interleaved, .. } = self.layout;
+        let LayerConfig { head_dim, mlp_size: mlp, .. } = *layer;
+        let (hidden, queries, keys) =
+            (self.config.hidden_size, layer.heads * head_dim, layer.kv_heads * head_dim);
         let name = |name: &str| format!("{prefix}{name}");
         let rotary = interleaved.then_some(head_dim);
 
@@ -132,12 +104,7 @@ impl Binder<'_> {
         Ok(Layer {
             per_layer: per_layer.transpose()?,
             attention_norm: self.norm(&name(names.attention_norm), hidden)?,
-            query: self.linear(
-                &name(names.query),
-                [queries, hidden],
-                parts.qkv_bias,
-                rotary,
-            )?,
+            query: self.linear(&name(names.query), [queries, hidden], parts.qkv_bias, rotary)?,
             key,
             value,
             query_norm: self.norm_if(parts.head_norms, &name(names.query_norm), head_dim)?,
@@ -151,12 +118,7 @@ impl Binder<'_> {
                 &name(names.attention_sub_norm),
                 queries,
             )?,
-            output: self.linear(
-                &name(names.output),
-                [hidden, queries],
-                parts.output_bias,
-                None,
-            )?,
+            output: self.linear(&name(names.output), [hidden, queries], parts.output_bias, None)?,
             post_attention_norm: self.norm_if(
                 parts.post_norms,
                 &name(names.post_attention_norm),
@@ -168,10 +130,7 @@ impl Binder<'_> {
             mlp_sub_norm: self.norm_if(parts.sub_norms, &name(names.mlp_sub_norm), mlp)?,
             down: self.linear(&name(names.down), [hidden, mlp], parts.mlp_bias, None)?,
             post_mlp_norm: self.norm_if(parts.post_norms, &name(names.post_mlp_norm), hidden)?,
-            scalar: parts
-                .layer_scalar
-                .then(|| self.scalar(&name(names.scalar)))
-                .transpose()?,
+            scalar: parts.layer_scalar.then(|| self.scalar(&name(names.scalar))).transpose()?,
         })
     }
 
@@ -195,18 +154,11 @@ impl Binder<'_> {
             Projections::Citric => self.citric(stem, rows, cols)?,
             Projections::Packed { divide } => self.packed(stem, rows, cols, divide)?,
         };
-        let mut bias = has_bias
-            .then(|| self.vector(&format!("{stem}.bias"), rows))
-            .transpose()?;
+        let mut bias = has_bias.then(|| self.vector(&format!("{stem}.bias"), rows)).transpose()?;
         if let (Some(bias), Some(head_dim)) = (&mut bias, interleaved) {
-            *bias = (0..rows)
-                .map(|row| bias[interleave(row, head_dim)])
-                .collect();
+            *bias = (0..rows).map(|row| bias[interleave(row, head_dim)]).collect();
         }
-        Ok(Linear {
-            weight: weight.with_interleaving(interleaved),
-            bias,
-        })
+        Ok(Linear { weight: weight.with_interleaving(interleaved), bias })
     }
 
     fn citric(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Tensor> {
@@ -227,11 +179,7 @@ impl Binder<'_> {
 
     fn packed(&mut self, stem: &str, rows: usize, cols: usize, divide: bool) -> Result<Tensor> {
         let (name, scale_name) = (format!("{stem}.weight"), format!("{stem}.weight_scale"));
-        if self
-            .entries
-            .get(&name)
-            .is_some_and(|entry| entry.encoding.is_ok())
-        {
+        if self.entries.get(&name).is_some_and(|entry| entry.encoding.is_ok()) {
             let what = format!("a float projection (`{name}`) in a packed BitNet model");
             return Err(Error::unsupported(
                 what,
@@ -241,19 +189,12 @@ impl Binder<'_> {
         let Entry { bytes, shape, .. } = self.take(&name)?;
         let expected = vec![rows.div_ceil(4), cols];
         if shape != expected || bytes.len() * 4 != rows * cols {
-            return Err(Error::Shape {
-                name,
-                found: shape,
-                expected,
-            });
+            return Err(Error::Shape { name, found: shape, expected });
         }
         let stored = self.scalar(&scale_name)?;
         let scale = if divide { 1.0 / stored } else { stored };
         if !scale.is_finite() {
-            return Err(Error::BadValues {
-                name: scale_name,
-                found: "a divisor of zero",
-            });
+            return Err(Error::BadValues { name: scale_name, found: "a divisor of zero" });
         }
         self.parameters += rows * cols;
         Ok(Tensor::new(&name, bytes, Encoding::BitNet2, rows, cols).scaled(scale))
@@ -266,10 +207,7 @@ impl Binder<'_> {
 
     fn norm(&mut self, stem: &str, len: usize) -> Result<Norm> {
         let weights = self.vector(&format!("{stem}.weight"), len)?;
-        Ok(weights
-            .into_iter()
-            .map(|weight| weight + self.layout.norm_offset)
-            .collect())
+        Ok(weights.into_iter().map(|weight| weight + self.layout.norm_offset).collect())
     }
 
     fn norm_if(&mut self, present: bool, stem: &str, len: usize) -> Result<Option<Norm>> {
@@ -289,9 +227,8 @@ impl Binder<'_> {
         let mut entry = self.take(name)?;
         if self.layout.projections == Projections::Citric {
             let (len, bytes) = (shape.iter().product::<usize>(), entry.bytes.len());
-            let by_length = [Encoding::BF16, Encoding::F32]
-                .into_iter()
-                .find(|e| e.row_bytes(len) == bytes);
+            let by_length =
+                [Encoding::BF16, Encoding::F32].into_iter().find(|e| e.row_bytes(len) == bytes);
             if let Some(encoding) = by_length {
                 entry.encoding = entry.encoding.or(Ok(encoding));
                 entry.shape = shape.into();
@@ -301,9 +238,7 @@ impl Binder<'_> {
     }
 
     fn take(&mut self, name: &str) -> Result<Entry> {
-        self.entries
-            .remove(name)
-            .ok_or_else(|| Error::MissingTensor(name.into()))
+        self.entries.remove(name).ok_or_else(|| Error::MissingTensor(name.into()))
     }
 }
 
@@ -315,27 +250,16 @@ pub fn checked(name: &str, entry: Entry, shape: &[usize]) -> Result<Tensor> {
             "use the model's F32, F16 or BF16 weights, or a GGUF file",
         )
     })?;
-    let significant = |shape: &[usize]| {
-        shape
-            .iter()
-            .copied()
-            .skip_while(|&size| size == 1)
-            .collect::<Vec<_>>()
-    };
+    let significant =
+        |shape: &[usize]| shape.iter().copied().skip_while(|&size| size == 1).collect::<Vec<_>>();
     if significant(&entry.shape) != significant(shape) {
-        return Err(Error::Shape {
-            name: name.into(),
-            found: entry.shape,
-            expected: shape.into(),
-        });
+        return Err(Error::Shape { name: name.into(), found: entry.shape, expected: shape.into() });
     }
     let cols = shape[shape.len() - 1];
     let rows = shape.iter().product::<usize>() / cols;
     let (found, expected) = (entry.bytes.len(), rows * encoding.row_bytes(cols));
     if found != expected {
-        return Err(Error::Damaged(format!(
-            "tensor `{name}` has {found} bytes, not {expected}"
-        )));
+        return Err(Error::Damaged(format!("tensor `{name}` has {found} bytes, not {expected}")));
     }
     let tensor = Tensor::new(name, entry.bytes, encoding, rows, cols);
     match entry.scale {

@@ -22,7 +22,7 @@ use crate::source::Entries;
 use crate::{Error, Progress, Result, report};
 
 /// Raise this when the layout, or the values that packing gives, change.
-const VERSION: &str = "1";
+const VERSION: &str = "2";
 
 const OPENING: &str = r#"{"__metadata__":{"checksum":""#;
 const CHECKSUM_AT: usize = size_of::<u64>() + OPENING.len();
@@ -49,13 +49,7 @@ pub fn blob<E: From<Error>>(
     };
     let slot = Slot::new(cache_dir, name, name.into());
     let read = |mut entries: Entries| Some(Blob(entries.remove(DATA)?.bytes));
-    slot.get_or_build(
-        &[DATA.into()],
-        None,
-        &|_, _, _| ControlFlow::Continue(()),
-        read,
-        write,
-    )
+    slot.get_or_build(&[DATA.into()], None, &|_, _, _| ControlFlow::Continue(()), read, write)
 }
 
 /// Cached bytes, mapped from their file.
@@ -80,11 +74,7 @@ pub(crate) struct Slot<'a> {
 
 impl<'a> Slot<'a> {
     pub fn new(folder: &'a Path, name: &'a str, source: String) -> Self {
-        Self {
-            folder,
-            name,
-            source,
-        }
+        Self { folder, name, source }
     }
 
     /// What `read` makes of the file, after `write` has made it if need be. `names` has every name
@@ -109,9 +99,7 @@ impl<'a> Slot<'a> {
         }
         let mut writer = Writer::create(self, names).map_err(|cause| self.error(cause))?;
         write(&mut writer)?;
-        let file = writer
-            .finish(&path, team)
-            .map_err(|cause| self.error(cause))?;
+        let file = writer.finish(&path, team).map_err(|cause| self.error(cause))?;
         let built = self.entries(&file).and_then(read);
         Ok(built.ok_or_else(|| self.error(io::Error::other("a new file did not read back")))?)
     }
@@ -121,10 +109,7 @@ impl<'a> Slot<'a> {
     }
 
     fn error(&self, cause: io::Error) -> Error {
-        Error::Cache {
-            folder: self.folder.into(),
-            cause,
-        }
+        Error::Cache { folder: self.folder.into(), cause }
     }
 
     fn load(&self, path: &Path, team: Option<&Team>) -> Option<Entries> {
@@ -144,10 +129,7 @@ impl<'a> Slot<'a> {
     fn lock(&self, progress: &Progress) -> Result<Lock> {
         let open = || {
             fs::create_dir_all(self.folder)?;
-            File::options()
-                .create(true)
-                .append(true)
-                .open(self.path("lock"))
+            File::options().create(true).append(true).open(self.path("lock"))
         };
         let file = open().map_err(|cause| self.error(cause))?;
         loop {
@@ -195,11 +177,8 @@ pub(crate) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     fn create(slot: &'a Slot<'a>, names: &[String]) -> io::Result<Self> {
-        let room: usize = names
-            .iter()
-            .chain([&slot.source])
-            .map(|name| name.len() + DECLARATION_BYTES)
-            .sum();
+        let room: usize =
+            names.iter().chain([&slot.source]).map(|name| name.len() + DECLARATION_BYTES).sum();
         Ok(Self {
             slot,
             file: File::create(slot.path("partial"))?,
@@ -230,29 +209,21 @@ impl<'a> Writer<'a> {
 
     fn finish(self, path: &Path, team: Option<&Team>) -> io::Result<Bytes> {
         let tensors = serde_json::to_string(&self.declarations)?;
-        let (placeholder, source) = (
-            "0".repeat(CHECKSUM_END - CHECKSUM_AT),
-            json!(self.slot.source),
-        );
+        let (placeholder, source) =
+            ("0".repeat(CHECKSUM_END - CHECKSUM_AT), json!(self.slot.source));
         let json = format!(
             r#"{OPENING}{placeholder}","version":"{VERSION}","source":{source}}},{}"#,
             &tensors[1..]
         );
-        let mut header = ((self.data_start - size_of::<u64>()) as u64)
-            .to_le_bytes()
-            .to_vec();
+        let mut header = ((self.data_start - size_of::<u64>()) as u64).to_le_bytes().to_vec();
         header.extend(json.bytes());
-        assert!(
-            header.len() <= self.data_start,
-            "only the names given may be declared"
-        );
+        assert!(header.len() <= self.data_start, "only the names given may be declared");
         header.resize(self.data_start, b' ');
         self.file.write_all_at(&header, 0)?;
 
         let partial = self.slot.path("partial");
         let checksum = checksum(&Bytes::map(&partial)?, team);
-        self.file
-            .write_all_at(checksum.as_bytes(), CHECKSUM_AT as u64)?;
+        self.file.write_all_at(checksum.as_bytes(), CHECKSUM_AT as u64)?;
         let file = Bytes::map(&partial)?;
         fs::rename(partial, path)?;
         Ok(file)
@@ -323,10 +294,8 @@ mod tests {
             blob(folder.path(), "blob", || Err(Error::Interrupted)),
             Err(Error::Interrupted)
         ));
-        let names: Vec<_> = fs::read_dir(&folder)
-            .unwrap()
-            .map(|entry| entry.unwrap().file_name())
-            .collect();
+        let names: Vec<_> =
+            fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name()).collect();
         assert_eq!(names, ["blob.lock"]);
         assert!(was_built(folder.path()));
     }

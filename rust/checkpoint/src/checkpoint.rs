@@ -17,12 +17,8 @@ use crate::{
 };
 
 /// The weights in a folder, best first.
-const KNOWN_FILES: [&str; 4] = [
-    "model-trit5.safetensors",
-    "model-ternary.safetensors",
-    "model.safetensors",
-    hf::INDEX,
-];
+const KNOWN_FILES: [&str; 4] =
+    ["model-trit5.safetensors", "model-ternary.safetensors", "model.safetensors", hf::INDEX];
 
 #[derive(Debug)]
 pub struct Checkpoint {
@@ -53,35 +49,17 @@ impl Checkpoint {
         // The hub's cache has files with no extension.
         let is_gguf =
             has_extension(path, "gguf") || MappedFile::open(path)?.bytes.starts_with(gguf::MAGIC);
-        let Source {
-            files,
-            entries,
-            mut config,
-            layout,
-            metadata,
-        } = if is_gguf {
-            gguf::open(path)?
-        } else {
-            hf::open(path)?
-        };
+        let Source { files, entries, mut config, layout, metadata } =
+            if is_gguf { gguf::open(path)? } else { hf::open(path)? };
         layout::finish(&mut config)?;
         let (stored, parameters) = bind::bind(entries, &config, &layout)?;
 
-        let place = xxh3_64(
-            fs::canonicalize(&files[0].path)?
-                .as_os_str()
-                .as_encoded_bytes(),
-        );
+        let place = xxh3_64(fs::canonicalize(&files[0].path)?.as_os_str().as_encoded_bytes());
         let mut state = format!("{place} {config:?} {:?}", layout.projections);
         for file in &files {
             // The change time catches a rewrite that puts the old modification time back.
             let stat = fs::metadata(&file.path)?;
-            let times = [
-                stat.mtime(),
-                stat.mtime_nsec(),
-                stat.ctime(),
-                stat.ctime_nsec(),
-            ];
+            let times = [stat.mtime(), stat.mtime_nsec(), stat.ctime(), stat.ctime_nsec()];
             state += &format!(" {} {times:?}", stat.len());
             file.bytes.release();
         }
@@ -114,13 +92,7 @@ impl Checkpoint {
     /// What the files hold, and what loading them at `precision` would take.
     pub fn summary(&self, precision: Precision) -> Summary {
         let policy = Policy::new(precision, &self.layout, &self.stored);
-        summarize(
-            &self.config,
-            &self.stored,
-            self.parameters,
-            &self.files,
-            policy,
-        )
+        summarize(&self.config, &self.stored, self.parameters, &self.files, policy)
     }
 
     /// The weights. Except in [`Precision::F32`], the head and every matrix have a format: those
@@ -134,35 +106,18 @@ impl Checkpoint {
     ) -> Result<Weights<Tensor>> {
         let policy = Policy::new(precision, &self.layout, &self.stored);
         // Named by place, so that a new state of the model replaces the old.
-        let name = format!(
-            "{}-{:016x}-{}",
-            self.config.architecture,
-            self.place,
-            precision.name()
-        );
+        let name = format!("{}-{:016x}-{}", self.config.architecture, self.place, precision.name());
         let slot = Slot::new(cache_dir, &name, self.fingerprint());
-        let weights = pack::prepare(self.stored.clone(), policy, &slot, team, progress)?;
-        // A tied head that was not packed is still to be read in full.
-        if weights.head.name() != weights.embedding.name() {
-            weights.embedding.expect_lookups();
-        }
-        if let Some(per_layer) = &weights.per_layer {
-            per_layer.table.expect_lookups();
-        }
-        Ok(weights)
+        pack::prepare(self.stored.clone(), policy, &slot, team, progress)
     }
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension()
-        .is_some_and(|found| found.eq_ignore_ascii_case(extension))
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
 fn find_weights(folder: &Path) -> Result<PathBuf> {
-    if let Some(path) = KNOWN_FILES
-        .iter()
-        .map(|name| folder.join(name))
-        .find(|path| path.exists())
+    if let Some(path) = KNOWN_FILES.iter().map(|name| folder.join(name)).find(|path| path.exists())
     {
         return Ok(path);
     }
@@ -180,14 +135,10 @@ fn find_weights(folder: &Path) -> Result<PathBuf> {
     });
     match &found[..] {
         [only] => Ok(only.clone()),
-        [] => Err(Error::NotAModel(
-            "the folder has no .safetensors or .gguf file".into(),
-        )),
+        [] => Err(Error::NotAModel("the folder has no .safetensors or .gguf file".into())),
         several => {
-            let names: Vec<_> = several
-                .iter()
-                .filter_map(|path| path.file_name()?.to_str())
-                .collect();
+            let names: Vec<_> =
+                several.iter().filter_map(|path| path.file_name()?.to_str()).collect();
             Err(Error::NotAModel(format!(
                 "the folder has several files of weights and no {}; name one of {}",
                 hf::INDEX,

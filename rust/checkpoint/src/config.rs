@@ -59,12 +59,6 @@ pub struct TokenRounding {
 }
 
 impl TokenRounding {
-    pub(crate) const BITNET: Self = Self {
-        floor: 1e-5,
-        in_reference: true,
-    };
-    pub(crate) const CITRIC: Self = Self {
-        floor: 1e-8,
-        in_reference: false,
-    };
+    pub(crate) const BITNET: Self = Self { floor: 1e-5, in_reference: true };
+    pub(crate) const CITRIC: Self = Self { floor: 1e-8, in_reference: false };
 }

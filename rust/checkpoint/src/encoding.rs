@@ -3,10 +3,7 @@
 use citric_formats::Format;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(
-    non_camel_case_types,
-    reason = "these are the names that everyone knows"
-)]
+#[allow(non_camel_case_types, reason = "these are the names that everyone knows")]
 pub enum Encoding {
     F32,
     F16,
@@ -87,9 +84,7 @@ impl Encoding {
             Self::Q5_K => Format::Q5Affine,
             Self::Q3_K | Self::Q6_K => Format::Q6,
             Self::TQ1_0 | Self::TQ2_0 | Self::Q1_0 | Self::Q2_0 | Self::Q2_0_G128 => {
-                Format::Ternary {
-                    group: Some(self.block().0),
-                }
+                Format::Ternary { group: Some(self.block().0) }
             }
             Self::I2_S | Self::Trit5 | Self::Trit8 | Self::BitNet2 => {
                 Format::Ternary { group: None }

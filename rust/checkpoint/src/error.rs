@@ -17,11 +17,7 @@ pub enum Error {
     #[error("the config lacks `{0}`")]
     MissingKey(String),
     #[error("`{key}` is {found}, but must be {expected}")]
-    BadKey {
-        key: String,
-        found: String,
-        expected: String,
-    },
+    BadKey { key: String, found: String, expected: String },
     #[error("{what} is not supported; {way_out}")]
     Unsupported { what: String, way_out: String },
     #[error("tensor `{0}` is missing; check that the config and the weights are of one model")]
@@ -32,11 +28,7 @@ pub enum Error {
     )]
     UnknownTensor { name: String, architecture: String },
     #[error("tensor `{name}` has shape {found:?}, but the config asks for shape {expected:?}")]
-    Shape {
-        name: String,
-        found: Vec<usize>,
-        expected: Vec<usize>,
-    },
+    Shape { name: String, found: Vec<usize>, expected: Vec<usize> },
     #[error("tensor `{name}` holds {found}; download or convert the model again")]
     BadValues { name: String, found: &'static str },
     #[error(
@@ -53,18 +45,12 @@ impl Error {
     pub(crate) fn at(self, path: &Path) -> Self {
         match self {
             Self::At { .. } => self,
-            cause => Self::At {
-                path: path.into(),
-                cause: Box::new(cause),
-            },
+            cause => Self::At { path: path.into(), cause: Box::new(cause) },
         }
     }
 
     pub(crate) fn unsupported(what: impl Into<String>, way_out: impl Into<String>) -> Self {
-        Self::Unsupported {
-            what: what.into(),
-            way_out: way_out.into(),
-        }
+        Self::Unsupported { what: what.into(), way_out: way_out.into() }
     }
 
     pub(crate) fn unknown_architecture(name: &str) -> Self {
@@ -75,9 +61,6 @@ impl Error {
     }
 
     pub(crate) fn not_finite(name: &str) -> Self {
-        Self::BadValues {
-            name: name.into(),
-            found: "NaN, infinite or absurdly large values",
-        }
+        Self::BadValues { name: name.into(), found: "NaN, infinite or absurdly large values" }
     }
 }

@@ -20,25 +20,19 @@ pub struct Fields<'a> {
 pub struct Kind<T>(&'static str, fn(&Value) -> Option<T>);
 
 fn integer(value: &Value, least: usize, most: usize) -> Option<usize> {
-    usize::try_from(value.as_u64()?)
-        .ok()
-        .filter(|value| (least..=most).contains(value))
+    usize::try_from(value.as_u64()?).ok().filter(|value| (least..=most).contains(value))
 }
 
 fn float(value: &Value) -> Option<f32> {
-    value
-        .as_f64()
-        .map(|value| value as f32)
-        .filter(|value| value.is_finite() && *value >= 0.0)
+    value.as_f64().map(|value| value as f32).filter(|value| value.is_finite() && *value >= 0.0)
 }
 
 pub const SIZE: Kind<usize> = Kind("a whole number from 1 to 2^24", |v| integer(v, 1, MAX_SIZE));
 pub const COUNT: Kind<usize> = Kind("a whole number from 0 to 2^24", |v| integer(v, 0, MAX_SIZE));
 pub const POSITIONS: Kind<usize> =
     Kind("a whole number from 1 to 2^31", |v| integer(v, 1, 1 << 31));
-pub const LAYERS: Kind<usize> = Kind("a whole number from 1 to 1024", |v| {
-    integer(v, 1, MAX_LAYERS)
-});
+pub const LAYERS: Kind<usize> =
+    Kind("a whole number from 1 to 1024", |v| integer(v, 1, MAX_LAYERS));
 pub const HEAD_DIM: Kind<usize> = Kind("an even number from 2 to 4096", |v| {
     integer(v, 2, MAX_HEAD_DIM).filter(|size| size.is_multiple_of(2))
 });
@@ -50,11 +44,7 @@ pub const TEXT: Kind<String> = Kind("a string", |v| v.as_str().map(String::from)
 pub const TOKENS: Kind<Vec<u32>> = Kind("a token id or a list of them", |v| {
     let ids = v.as_array().map_or(std::slice::from_ref(v), Vec::as_slice);
     let ids: Option<Vec<i64>> = ids.iter().map(Value::as_i64).collect();
-    Some(
-        ids?.into_iter()
-            .filter_map(|id| id.try_into().ok())
-            .collect(),
-    )
+    Some(ids?.into_iter().filter_map(|id| id.try_into().ok()).collect())
 });
 
 impl<T> Kind<T> {
@@ -65,11 +55,7 @@ impl<T> Kind<T> {
 
 pub fn bad_key(key: &str, found: impl ToString, expected: impl Into<String>) -> Error {
     let found = found.to_string().chars().take(80).collect();
-    Error::BadKey {
-        key: key.into(),
-        found,
-        expected: expected.into(),
-    }
+    Error::BadKey { key: key.into(), found, expected: expected.into() }
 }
 
 impl<'a> Fields<'a> {
@@ -82,20 +68,15 @@ impl<'a> Fields<'a> {
     }
 
     pub fn value(&self, key: &str) -> Option<&'a Value> {
-        self.map
-            .get(&self.name(key))
-            .filter(|value| !value.is_null())
+        self.map.get(&self.name(key)).filter(|value| !value.is_null())
     }
 
     pub fn optional<T>(&self, key: &str, kind: Kind<T>) -> Result<Option<T>> {
-        self.value(key)
-            .map(|value| kind.read(&self.name(key), value))
-            .transpose()
+        self.value(key).map(|value| kind.read(&self.name(key), value)).transpose()
     }
 
     pub fn required<T>(&self, key: &str, kind: Kind<T>) -> Result<T> {
-        self.optional(key, kind)?
-            .ok_or_else(|| Error::MissingKey(self.name(key)))
+        self.optional(key, kind)?.ok_or_else(|| Error::MissingKey(self.name(key)))
     }
 
     pub fn or<T>(&self, key: &str, kind: Kind<T>, default: T) -> Result<T> {
@@ -135,10 +116,7 @@ impl<'a> Fields<'a> {
     /// Fails if one of the keys switches its feature on.
     pub fn refuse(&self, features: &[(&str, &str)]) -> Result<()> {
         let is_on = |value: &Value| *value != false && value.as_f64() != Some(0.0);
-        match features
-            .iter()
-            .find(|(key, _)| self.value(key).is_some_and(is_on))
-        {
+        match features.iter().find(|(key, _)| self.value(key).is_some_and(is_on)) {
             Some((key, feature)) => Err(Error::unsupported(
                 format!("{feature} (`{}`)", self.name(key)),
                 "choose a model without it",

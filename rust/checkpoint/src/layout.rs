@@ -28,28 +28,11 @@ impl Parts {
         layer_scalar: false,
         sensitive_outputs: false,
     };
-    pub const QWEN2: Self = Self {
-        qkv_bias: true,
-        ..Self::LLAMA
-    };
-    pub const QWEN3: Self = Self {
-        head_norms: true,
-        ..Self::LLAMA
-    };
-    pub const BITNET: Self = Self {
-        sub_norms: true,
-        ..Self::LLAMA
-    };
-    pub const GEMMA3: Self = Self {
-        head_norms: true,
-        post_norms: true,
-        ..Self::LLAMA
-    };
-    pub const GEMMA4: Self = Self {
-        layer_scalar: true,
-        sensitive_outputs: true,
-        ..Self::GEMMA3
-    };
+    pub const QWEN2: Self = Self { qkv_bias: true, ..Self::LLAMA };
+    pub const QWEN3: Self = Self { head_norms: true, ..Self::LLAMA };
+    pub const BITNET: Self = Self { sub_norms: true, ..Self::LLAMA };
+    pub const GEMMA3: Self = Self { head_norms: true, post_norms: true, ..Self::LLAMA };
+    pub const GEMMA4: Self = Self { layer_scalar: true, sensitive_outputs: true, ..Self::GEMMA3 };
 }
 
 /// How the seven projections of a layer are stored.
@@ -126,9 +109,7 @@ pub fn activation(name: &str) -> Result<Activation> {
 
 /// For each layer, whether it has a window, when every `period`th has none.
 pub fn periodic_windows(period: usize, layers: usize) -> Vec<bool> {
-    (1..=layers)
-        .map(|number| !number.is_multiple_of(period))
-        .collect()
+    (1..=layers).map(|number| !number.is_multiple_of(period)).collect()
 }
 
 /// Lets each of the last `shared` layers read the cache of the last earlier layer of its kind.
@@ -136,10 +117,8 @@ pub fn share_caches(config: &mut Config, key: &str, shared: usize) -> Result<()>
     let first = config.layers.len().saturating_sub(shared);
     let (owners, readers) = config.layers.split_at_mut(first);
     for reader in readers {
-        let source = owners
-            .iter()
-            .rposition(|owner| owner.window == reader.window)
-            .filter(|&source| {
+        let source =
+            owners.iter().rposition(|owner| owner.window == reader.window).filter(|&source| {
                 (owners[source].kv_heads, owners[source].head_dim)
                     == (reader.kv_heads, reader.head_dim)
             });
@@ -151,25 +130,12 @@ pub fn share_caches(config: &mut Config, key: &str, shared: usize) -> Result<()>
 
 /// Checks what no single key shows, and tidies the token ids.
 pub fn finish(config: &mut Config) -> Result<()> {
-    if let Some(layer) = config
-        .layers
-        .iter()
-        .find(|l| !l.heads.is_multiple_of(l.kv_heads))
-    {
+    if let Some(layer) = config.layers.iter().find(|l| !l.heads.is_multiple_of(l.kv_heads)) {
         let expected = format!("a divisor of the {} query heads", layer.heads);
         return Err(bad_key("num_key_value_heads", layer.kv_heads, expected));
     }
-    if !config
-        .ropes
-        .iter()
-        .flatten()
-        .all(|frequency| frequency.is_finite())
-    {
-        return Err(bad_key(
-            "rope",
-            "set to give infinite frequencies",
-            "set to give finite ones",
-        ));
+    if !config.ropes.iter().flatten().all(|frequency| frequency.is_finite()) {
+        return Err(bad_key("rope", "set to give infinite frequencies", "set to give finite ones"));
     }
     let in_vocabulary = |token: &u32| (*token as usize) < config.vocab_size;
     config.bos_token = config.bos_token.filter(in_vocabulary);

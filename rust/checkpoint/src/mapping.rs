@@ -3,10 +3,11 @@
 use std::fs::{self, File};
 use std::io;
 use std::ops::{Deref, Range};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{Advice, Mmap, UncheckedAdvice};
+use memmap2::{Mmap, UncheckedAdvice};
 
 /// A fault maps its neighbours too, as far as one huge page.
 const FAULT_REACH: usize = 2 << 20;
@@ -14,6 +15,7 @@ const FAULT_REACH: usize = 2 << 20;
 /// Part of a mapped file, which stays mapped while any part of it is held.
 #[derive(Clone, Debug)]
 pub struct Bytes {
+    file: Arc<File>,
     map: Arc<Mmap>,
     range: Range<usize>,
 }
@@ -28,22 +30,14 @@ impl Bytes {
         // SAFETY: the file must not change while it is mapped. Our cache files are replaced by
         // renaming and never rewritten; for a model's own files the manual asks the same.
         let map = unsafe { Mmap::map(&file)? };
-        Ok(Self {
-            range: 0..map.len(),
-            map: Arc::new(map),
-        })
+        Ok(Self { range: 0..map.len(), map: Arc::new(map), file: Arc::new(file) })
     }
 
     /// `len` bytes from `start`, if they lie within this view.
     pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
         let start = self.range.start.checked_add(start)?;
-        let end = start
-            .checked_add(len)
-            .filter(|&end| end <= self.range.end)?;
-        Some(Self {
-            map: self.map.clone(),
-            range: start..end,
-        })
+        let end = start.checked_add(len).filter(|&end| end <= self.range.end)?;
+        Some(Self { range: start..end, ..self.clone() })
     }
 
     /// Where the view lies in its file.
@@ -54,24 +48,18 @@ impl Bytes {
     /// Takes the pages out of the resident set. They come back when they are next read.
     pub fn release(&self) {
         let start = self.range.start / FAULT_REACH * FAULT_REACH;
-        let end = self
-            .range
-            .end
-            .next_multiple_of(FAULT_REACH)
-            .min(self.map.len());
+        let end = self.range.end.next_multiple_of(FAULT_REACH).min(self.map.len());
         // SAFETY: the mapping is shared, read-only and backed by a file, so dropped pages return
         // with the same contents. A refusal only leaves them resident.
         let _ = unsafe {
-            self.map
-                .unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start)
+            self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start)
         };
     }
 
-    /// Turns read-ahead off, for a table that is read a row at a time.
-    pub fn expect_lookups(&self) {
-        let _ = self
-            .map
-            .advise_range(Advice::Random, self.range.start, self.range.len());
+    /// Copies bytes from the file itself, which maps no page.
+    pub fn read(&self, start: usize, out: &mut [u8]) -> io::Result<()> {
+        assert!(start + out.len() <= self.range.len());
+        self.file.read_exact_at(out, (self.range.start + start) as u64)
     }
 }
 

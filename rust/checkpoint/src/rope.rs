@@ -11,9 +11,7 @@ pub fn plain(theta: f32, head_dim: usize) -> Vec<f32> {
 }
 
 pub fn slow_down(frequencies: &mut [f32], factor: f32) {
-    frequencies
-        .iter_mut()
-        .for_each(|frequency| *frequency /= factor);
+    frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
 }
 
 /// Llama 3 slows the waves that make fewer than `low` turns in the original context, leaves those
@@ -28,11 +26,8 @@ pub fn llama3(frequencies: &mut [f32], factor: f32, low: f32, high: f32, origina
 
 /// The index of `table` in `tables`, to which it is added if it is new.
 pub fn intern(tables: &mut Vec<Vec<f32>>, table: Vec<f32>) -> usize {
-    tables
-        .iter()
-        .position(|known| *known == table)
-        .unwrap_or_else(|| {
-            tables.push(table);
-            tables.len() - 1
-        })
+    tables.iter().position(|known| *known == table).unwrap_or_else(|| {
+        tables.push(table);
+        tables.len() - 1
+    })
 }

@@ -34,9 +34,7 @@ pub fn read(file: &Bytes) -> Result<Header> {
     let (len, rest) = file.split_first_chunk().ok_or_else(cut)?;
     let len = u64::from_le_bytes(*len);
     if len > MAX_HEADER_BYTES || rest.first().is_some_and(|&byte| byte != b'{') {
-        return Err(Error::NotAModel(
-            "the file is neither safetensors nor GGUF".into(),
-        ));
+        return Err(Error::NotAModel("the file is neither safetensors nor GGUF".into()));
     }
     let json = rest.get(..len as usize).ok_or_else(cut)?;
     let data_start = size_of::<u64>() + json.len();
@@ -44,11 +42,8 @@ pub fn read(file: &Bytes) -> Result<Header> {
     let mut header: BTreeMap<String, Value> = serde_json::from_slice(json).map_err(invalid)?;
     let metadata = header.remove("__metadata__").unwrap_or_default();
     let tensors = header.into_iter().map(|(name, value)| {
-        let Declaration {
-            dtype,
-            shape,
-            data_offsets: [start, end],
-        } = serde_json::from_value(value).map_err(invalid)?;
+        let Declaration { dtype, shape, data_offsets: [start, end] } =
+            serde_json::from_value(value).map_err(invalid)?;
         let bytes = end
             .checked_sub(start)
             .and_then(|len| file.slice(data_start.checked_add(start)?, len))
@@ -59,18 +54,7 @@ pub fn read(file: &Bytes) -> Result<Header> {
             "BF16" => Ok(Encoding::BF16),
             _ => Err(dtype),
         };
-        Ok((
-            name,
-            Entry {
-                encoding,
-                shape,
-                bytes,
-                scale: None,
-            },
-        ))
+        Ok((name, Entry { encoding, shape, bytes, scale: None }))
     });
-    Ok(Header {
-        metadata,
-        tensors: tensors.collect::<Result<_>>()?,
-    })
+    Ok(Header { metadata, tensors: tensors.collect::<Result<_>>()? })
 }

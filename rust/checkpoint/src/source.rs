@@ -25,19 +25,12 @@ pub struct MappedFile {
 impl MappedFile {
     pub fn open(path: &Path) -> Result<Self> {
         let bytes = Bytes::map(path).map_err(|cause| Error::Io(cause).at(path))?;
-        Ok(Self {
-            path: path.into(),
-            bytes,
-        })
+        Ok(Self { path: path.into(), bytes })
     }
 
     /// Opens one file of a split model.
     pub fn open_part(path: &Path) -> Result<Self> {
-        if path.exists() {
-            Self::open(path)
-        } else {
-            Err(Error::MissingPart.at(path))
-        }
+        if path.exists() { Self::open(path) } else { Err(Error::MissingPart.at(path)) }
     }
 }
 
@@ -60,9 +53,7 @@ pub fn extend(entries: &mut Entries, mut more: Vec<(String, Entry)>) -> Result<(
     more.sort_by_key(|(_, entry)| (entry.bytes.range().start, entry.bytes.len()));
     for ((first, a), (second, b)) in more.iter().zip(more.iter().skip(1)) {
         if a.bytes.range().end > b.bytes.range().start {
-            return Err(Error::Damaged(format!(
-                "tensors `{first}` and `{second}` overlap"
-            )));
+            return Err(Error::Damaged(format!("tensors `{first}` and `{second}` overlap")));
         }
     }
     for (name, entry) in more {
@@ -76,9 +67,7 @@ pub fn extend(entries: &mut Entries, mut more: Vec<(String, Entry)>) -> Result<(
 
 /// Says what a file is, if it is one of the things that a failed download leaves.
 pub fn refuse_failed_download(bytes: &[u8]) -> Result<()> {
-    let start = bytes[..bytes.len().min(64)]
-        .trim_ascii_start()
-        .to_ascii_lowercase();
+    let start = bytes[..bytes.len().min(64)].trim_ascii_start().to_ascii_lowercase();
     let reason = if bytes.is_empty() {
         "the file is empty; download it again"
     } else if start.starts_with(b"<!doctype") || start.starts_with(b"<html") {

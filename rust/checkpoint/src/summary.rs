@@ -73,9 +73,7 @@ pub(crate) fn summarize(
         entry.tensors += 1;
         entry.bytes += tensor.stored_bytes() as u64;
         let grows = |&format: &Format| memory_bytes(tensor, Some(format)) > tensor.stored_bytes();
-        let widened = format
-            .filter(|_| tensor.encoding().is_widened())
-            .filter(grows);
+        let widened = format.filter(|_| tensor.encoding().is_widened()).filter(grows);
         entry.widened_to = entry.widened_to.or(widened.map(describe));
     };
     let head_format = format(HEAD, &stored.head);
@@ -97,6 +95,9 @@ pub(crate) fn summarize(
             Some(format) if policy.target(role, tensor).is_some() => {
                 pack::packed_bytes(tensor, format)
             }
+            Some(format) if tensor.encoding() == Encoding::Trit8 => {
+                pack::packed_bytes(tensor, format)
+            }
             _ => tensor.stored_bytes(),
         };
     }
@@ -106,11 +107,7 @@ pub(crate) fn summarize(
         architecture: config.architecture.clone(),
         parameters: parameters as u64,
         file_bytes: files.iter().map(|file| file.bytes.len() as u64).sum(),
-        widened: types
-            .iter()
-            .filter(|t| t.widened_to.is_some())
-            .map(|t| t.name.clone())
-            .collect(),
+        widened: types.iter().filter(|t| t.widened_to.is_some()).map(|t| t.name.clone()).collect(),
         types,
         memory_bytes: memory as u64,
         head_bytes: memory_bytes(&stored.head, head_format) as u64,

@@ -27,6 +27,8 @@ pub struct Tensor {
     scaling: Scaling,
     /// The head size, if the file interleaves the two halves of each head's rows.
     interleaved: Option<usize>,
+    /// Whether floats are read from the file and not through the mapping.
+    looked_up: bool,
 }
 
 /// What is applied to the stored values.
@@ -59,6 +61,7 @@ impl Tensor {
             format,
             scaling: Scaling::None,
             interleaved: None,
+            looked_up: false,
         }
     }
 
@@ -68,29 +71,22 @@ impl Tensor {
             _ => factor,
         };
         // Other formats would have to round the product to f16.
-        let format = self
-            .format
-            .filter(|format| matches!(format, Format::Ternary { .. }));
-        Self {
-            scaling: Scaling::Whole(factor),
-            format,
-            ..self
-        }
+        let format = self.format.filter(|format| matches!(format, Format::Ternary { .. }));
+        Self { scaling: Scaling::Whole(factor), format, ..self }
     }
 
     pub(crate) fn with_scales(self, table: Bytes, group: Option<usize>) -> Self {
-        Self {
-            scaling: Scaling::Table(table),
-            format: Some(Format::Ternary { group }),
-            ..self
-        }
+        Self { scaling: Scaling::Table(table), format: Some(Format::Ternary { group }), ..self }
     }
 
     pub(crate) fn with_interleaving(self, head_dim: Option<usize>) -> Self {
-        Self {
-            interleaved: head_dim,
-            ..self
-        }
+        Self { interleaved: head_dim, ..self }
+    }
+
+    /// For a table of which a token needs one row. A fault would map up to 2 MB around that row,
+    /// and a few hundred tokens would make the whole table resident.
+    pub(crate) fn for_lookups(self) -> Self {
+        Self { looked_up: self.encoding != Encoding::I2_S, ..self }
     }
 
     /// The name in the file.
@@ -138,13 +134,15 @@ impl Tensor {
     pub fn read_floats(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows && out.len() == self.cols);
         let row = self.stored_row(row);
-        match self.format.or(self.encoding.format()) {
-            Some(format) => {
-                let mut coded = CodedRow::new(format, self.cols);
-                self.decode(row, format, &mut coded);
-                coded.dequantize(format, out);
+        if self.looked_up {
+            let mut bytes = vec![0; self.encoding.row_bytes(self.cols)];
+            match self.bytes.read(row * bytes.len(), &mut bytes) {
+                Ok(()) => self.decode_floats(&bytes, 0, out),
+                // The file was cut or its disk has failed. NaN fails the request that asked.
+                Err(_) => out.fill(f32::NAN),
             }
-            None => decode::floats(self.encoding, self.row_bytes(row), out),
+        } else {
+            self.decode_floats(&self.bytes, row, out);
         }
         match self.scaling {
             Scaling::Whole(factor) => out.iter_mut().for_each(|value| *value *= factor),
@@ -153,11 +151,7 @@ impl Tensor {
                 let inverse = 1.0 / scale;
                 for value in out {
                     let survives = (*value * inverse).abs() > 0.5;
-                    *value = if survives {
-                        scale.copysign(*value)
-                    } else {
-                        0.0
-                    };
+                    *value = if survives { scale.copysign(*value) } else { 0.0 };
                 }
             }
             Scaling::None | Scaling::Table(_) => {}
@@ -171,7 +165,7 @@ impl Tensor {
     pub fn read_codes(&self, row: usize, out: &mut CodedRow) {
         assert!(row < self.rows);
         let format = self.format.expect("only a tensor with a format has codes");
-        self.decode(self.stored_row(row), format, out);
+        self.decode(&self.bytes, self.stored_row(row), format, out);
         if let Scaling::Whole(factor) = self.scaling {
             out.scales.iter_mut().for_each(|scale| *scale *= factor);
         }
@@ -185,38 +179,39 @@ impl Tensor {
         }
     }
 
-    pub(crate) fn expect_lookups(&self) {
-        self.bytes.expect_lookups();
-    }
-
     fn stored_row(&self, row: usize) -> usize {
-        self.interleaved
-            .map_or(row, |head_dim| interleave(row, head_dim))
+        self.interleaved.map_or(row, |head_dim| interleave(row, head_dim))
     }
 
-    fn row_bytes(&self, row: usize) -> &[u8] {
+    fn row_of<'a>(&self, bytes: &'a [u8], row: usize) -> &'a [u8] {
         let len = self.encoding.row_bytes(self.cols);
-        &self.bytes[row * len..][..len]
+        &bytes[row * len..][..len]
     }
 
-    fn decode(&self, row: usize, format: Format, out: &mut CodedRow) {
+    fn decode_floats(&self, bytes: &[u8], row: usize, out: &mut [f32]) {
+        match self.format.or(self.encoding.format()) {
+            Some(format) => {
+                let mut coded = CodedRow::new(format, self.cols);
+                self.decode(bytes, row, format, &mut coded);
+                coded.dequantize(format, out);
+            }
+            None => decode::floats(self.encoding, self.row_of(bytes, row), out),
+        }
+    }
+
+    fn decode(&self, bytes: &[u8], row: usize, format: Format, out: &mut CodedRow) {
         let Some(Format::Ternary { group: block }) = self.encoding.format() else {
-            return blocks::codes(self.encoding, self.row_bytes(row), out);
+            return blocks::codes(self.encoding, self.row_of(bytes, row), out);
         };
-        trits::codes(self.encoding, &self.bytes, row, &mut out.codes[..self.cols]);
+        trits::codes(self.encoding, bytes, row, &mut out.codes[..self.cols]);
         if format == Format::Q4 {
-            out.codes[..self.cols]
-                .iter_mut()
-                .for_each(|code| *code += format.zero_code() - 1);
+            out.codes[..self.cols].iter_mut().for_each(|code| *code += format.zero_code() - 1);
         }
         match (block, &self.scaling) {
             (Some(block), _) => {
-                let (bytes, block_bytes) = (self.row_bytes(row), self.encoding.block().1);
+                let (bytes, block_bytes) = (self.row_of(bytes, row), self.encoding.block().1);
                 let repeats = (block / format.scale_span(self.cols)).max(1);
-                for (scales, block) in out
-                    .scales
-                    .chunks_mut(repeats)
-                    .zip(bytes.chunks(block_bytes))
+                for (scales, block) in out.scales.chunks_mut(repeats).zip(bytes.chunks(block_bytes))
                 {
                     scales.fill(trits::split_block(self.encoding, block).0);
                 }
@@ -238,14 +233,12 @@ impl Tensor {
         let block_bytes = encoding.block().1;
         let pieces: Vec<_> = self.bytes.chunks(self.piece_rows() * row_bytes).collect();
         let any = |test: &(dyn Fn(&[u8]) -> bool + Sync)| {
-            team.map(pieces.len(), |piece| test(pieces[piece]))
-                .contains(&true)
+            team.map(pieces.len(), |piece| test(pieces[piece])).contains(&true)
         };
         let in_blocks = |test: &(dyn Fn(f32, &[u8]) -> bool + Sync)| {
             any(&|piece| {
-                let mut blocks = piece
-                    .chunks(block_bytes)
-                    .map(|block| trits::split_block(encoding, block));
+                let mut blocks =
+                    piece.chunks(block_bytes).map(|block| trits::split_block(encoding, block));
                 blocks.any(|(scale, codes)| test(scale, codes))
             })
         };
@@ -253,9 +246,7 @@ impl Tensor {
             // A row's last byte may hold anything in its padding.
             Encoding::Trit5 => any(&|piece| {
                 let largest = |row: &[u8]| row[..self.cols / 5].iter().fold(0, |a, &b| b.max(a));
-                piece
-                    .chunks(row_bytes)
-                    .any(|row| largest(row) > trits::MAX_TRIT5)
+                piece.chunks(row_bytes).any(|row| largest(row) > trits::MAX_TRIT5)
             }),
             Encoding::Trit8 => {
                 any(&|piece| piece.iter().fold(0, |a, b| b.wrapping_add(1).max(a)) > 2)
@@ -268,10 +259,7 @@ impl Tensor {
             self.format = match (encoding, &self.scaling) {
                 (Encoding::Trit5 | Encoding::Trit8 | Encoding::BitNet2, _) => {
                     let found = "codes that stand for none of -1, 0 and 1";
-                    return Err(Error::BadValues {
-                        name: self.name().into(),
-                        found,
-                    });
+                    return Err(Error::BadValues { name: self.name().into(), found });
                 }
                 (_, Scaling::None) => Some(Format::Q4),
                 _ => None,
@@ -306,10 +294,7 @@ impl Tensor {
         if !mean.is_finite() {
             return Err(Error::not_finite(&self.name));
         }
-        Ok(Self {
-            scaling: Scaling::Masters(mean.max(MASTER_FLOOR)),
-            ..self
-        })
+        Ok(Self { scaling: Scaling::Masters(mean.max(MASTER_FLOOR)), ..self })
     }
 }
 
@@ -338,9 +323,7 @@ mod tests {
     fn trit5_restarts_each_row_and_ignores_padding() {
         let bytes = [2 + 3 + 81 * 2, 254, 121, 0];
         let tensor = surveyed(&bytes, Encoding::Trit5, 2, 6).unwrap().scaled(2.0);
-        let expected = [
-            2.0, 0.0, -2.0, -2.0, 2.0, 2.0, 0.0, 0.0, 0.0, 0.0, 0.0, -2.0,
-        ];
+        let expected = [2.0, 0.0, -2.0, -2.0, 2.0, 2.0, 0.0, 0.0, 0.0, 0.0, 0.0, -2.0];
         assert_eq!(floats_of(&tensor), expected);
         assert_eq!(coded_values_of(&tensor), expected);
     }
@@ -348,10 +331,7 @@ mod tests {
     #[test]
     fn one_bitnet_byte_serves_four_distant_rows() {
         let tensor = surveyed(&[0b10_01_00_10, 0b01_10_10_00], Encoding::BitNet2, 8, 1).unwrap();
-        assert_eq!(
-            coded_values_of(&tensor),
-            [1.0, -1.0, -1.0, 1.0, 0.0, 1.0, 1.0, 0.0]
-        );
+        assert_eq!(coded_values_of(&tensor), [1.0, -1.0, -1.0, 1.0, 0.0, 1.0, 1.0, 0.0]);
     }
 
     #[test]
@@ -382,10 +362,7 @@ mod tests {
     fn two_bit_blocks_get_the_simplest_format_that_keeps_their_values() {
         for (second, format) in [
             (q2_0(0.5, 0b00_01_10_00), Format::Ternary { group: None }),
-            (
-                q2_0(3.0, 0b00_01_10_00),
-                Format::Ternary { group: Some(64) },
-            ),
+            (q2_0(3.0, 0b00_01_10_00), Format::Ternary { group: Some(64) }),
             (q2_0(3.0, 0b00_01_10_11), Format::Q4),
         ] {
             let bytes = [q2_0(0.5, 0b10_00_01_01), second].concat();
@@ -407,18 +384,12 @@ mod tests {
     fn interleaved_rows_come_back_in_order() {
         let stored = [0.0, 3.0, 1.0, 4.0, 2.0, 5.0, 6.0, 9.0, 7.0, 10.0, 8.0, 11.0];
         let tensor = float_tensor(&stored, 1).with_interleaving(Some(6));
-        assert_eq!(
-            floats_of(&tensor),
-            (0..12).map(|row| row as f32).collect::<Vec<_>>()
-        );
+        assert_eq!(floats_of(&tensor), (0..12).map(|row| row as f32).collect::<Vec<_>>());
     }
 
     #[test]
     fn halves_need_no_alignment() {
         let bytes = mapped(&[0, 0x00, 0x3C, 0x00, 0xC0]).slice(1, 4).unwrap();
-        assert_eq!(
-            floats_of(&Tensor::new("t", bytes, Encoding::F16, 1, 2)),
-            [1.0, -2.0]
-        );
+        assert_eq!(floats_of(&Tensor::new("t", bytes, Encoding::F16, 1, 2)), [1.0, -2.0]);
     }
 }

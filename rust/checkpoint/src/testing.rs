@@ -69,17 +69,11 @@ pub struct Random(pub u64);
 
 impl Random {
     pub fn below(&mut self, bound: usize) -> usize {
-        self.0 = self
-            .0
-            .wrapping_mul(6_364_136_223_846_793_005)
-            .wrapping_add(1);
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (self.0 >> 33) as usize % bound
     }
 
     pub fn normal(&mut self) -> f32 {
-        (0..12)
-            .map(|_| self.below(1000) as f32 / 999.0)
-            .sum::<f32>()
-            - 6.0
+        (0..12).map(|_| self.below(1000) as f32 / 999.0).sum::<f32>() - 6.0
     }
 }

@@ -72,11 +72,7 @@ impl<M> Weights<M> {
         mut f: impl FnMut(&str, M) -> Result<N, E>,
     ) -> Result<Weights<N>, E> {
         let per_layer = match self.per_layer {
-            Some(PerLayerInputs {
-                table,
-                projection,
-                norm,
-            }) => Some(PerLayerInputs {
+            Some(PerLayerInputs { table, projection, norm }) => Some(PerLayerInputs {
                 table,
                 projection: f("per_layer.projection", projection)?,
                 norm,
@@ -110,12 +106,8 @@ impl Weights<Tensor> {
 
 impl<M> Layer<M> {
     fn try_map<N, E>(self, mut f: impl FnMut(&str, M) -> Result<N, E>) -> Result<Layer<N>, E> {
-        let mut linear = |name, Linear { weight, bias }| {
-            Ok(Linear {
-                weight: f(name, weight)?,
-                bias,
-            })
-        };
+        let mut linear =
+            |name, Linear { weight, bias }| Ok(Linear { weight: f(name, weight)?, bias });
         Ok(Layer {
             attention_norm: self.attention_norm,
             query: linear("query", self.query)?,
@@ -133,11 +125,7 @@ impl<M> Layer<M> {
             down: linear("down", self.down)?,
             post_mlp_norm: self.post_mlp_norm,
             per_layer: match self.per_layer {
-                Some(PerLayerGate {
-                    gate,
-                    projection,
-                    norm,
-                }) => Some(PerLayerGate {
+                Some(PerLayerGate { gate, projection, norm }) => Some(PerLayerGate {
                     gate: linear("per_layer.gate", gate)?,
                     projection: linear("per_layer.projection", projection)?,
                     norm,

@@ -39,43 +39,20 @@ fn gguf() -> (Vec<u8>, usize) {
         ("llama.embedding_length", 4, word(32)),
         ("llama.feed_forward_length", 4, word(32)),
         ("llama.attention.head_count", 4, word(2)),
-        (
-            "llama.attention.layer_norm_rms_epsilon",
-            6,
-            word(1e-5_f32.to_bits()),
-        ),
-        (
-            "tokenizer.ggml.tokens",
-            9,
-            [word(8), long(2), text("a"), text("<|im_end|>")].concat(),
-        ),
+        ("llama.attention.layer_norm_rms_epsilon", 6, word(1e-5_f32.to_bits())),
+        ("tokenizer.ggml.tokens", 9, [word(8), long(2), text("a"), text("<|im_end|>")].concat()),
     ];
-    let mut file = [
-        b"GGUF".into(),
-        word(3),
-        long(TENSORS.len()),
-        long(keys.len()),
-    ]
-    .concat();
+    let mut file = [b"GGUF".into(), word(3), long(TENSORS.len()), long(keys.len())].concat();
     for (key, kind, value) in keys {
         file.extend([text(key), word(kind), value].concat());
     }
     let mut data_bytes = 0;
     for (name, _, is_matrix) in TENSORS {
-        let (dimensions, kind, bytes) = if is_matrix {
-            (2, 2, 18 * WIDTH)
-        } else {
-            (1, 0, 4 * WIDTH)
-        };
+        let (dimensions, kind, bytes) =
+            if is_matrix { (2, 2, 18 * WIDTH) } else { (1, 0, 4 * WIDTH) };
         let shape = [word(dimensions), long(WIDTH).repeat(dimensions as usize)].concat();
         file.extend(
-            [
-                text(&format!("{name}.weight")),
-                shape,
-                word(kind),
-                long(data_bytes),
-            ]
-            .concat(),
+            [text(&format!("{name}.weight")), shape, word(kind), long(data_bytes)].concat(),
         );
         data_bytes += bytes;
     }
@@ -96,12 +73,7 @@ fn safetensors() -> (Vec<u8>, usize) {
     let header = header.to_string();
     let data = (0..end).map(|at| 0x38 + (at % 5) as u8).collect();
     (
-        [
-            (header.len() as u64).to_le_bytes().into(),
-            header.clone().into_bytes(),
-            data,
-        ]
-        .concat(),
+        [(header.len() as u64).to_le_bytes().into(), header.clone().into_bytes(), data].concat(),
         8 + header.len(),
     )
 }
@@ -118,13 +90,11 @@ fn load(path: &Path, team: &Team) -> Result<(), Error> {
     let checkpoint = Checkpoint::open(path)?;
     checkpoint.summary(Precision::Auto);
     let cache = path.with_file_name("cache");
-    let weights = checkpoint.weights(Precision::Auto, &cache, team, &|_, _, _| {
-        ControlFlow::Continue(())
-    })?;
-    weights.embedding.read_floats(
-        weights.embedding.rows() - 1,
-        &mut vec![0.0; weights.embedding.cols()],
-    );
+    let weights =
+        checkpoint.weights(Precision::Auto, &cache, team, &|_, _, _| ControlFlow::Continue(()))?;
+    weights
+        .embedding
+        .read_floats(weights.embedding.rows() - 1, &mut vec![0.0; weights.embedding.cols()]);
     let read = weights.try_map(|_, matrix| {
         let mut row = CodedRow::new(matrix.format().unwrap(), matrix.cols());
         (0..matrix.rows()).for_each(|index| matrix.read_codes(index, &mut row));
@@ -189,13 +159,7 @@ fn a_config_with_nonsense_under_any_key() {
                 load(&path, team)
             };
             let extremes = json!([null, 0, 1, 3, 1 << 24, u64::MAX, 1e-300, {}, []]);
-            extremes
-                .as_array()
-                .unwrap()
-                .iter()
-                .cloned()
-                .map(&mut try_load)
-                .for_each(drop);
+            extremes.as_array().unwrap().iter().cloned().map(&mut try_load).for_each(drop);
             for nonsense in [json!(-1), json!("nonsense"), json!([true, true])] {
                 assert!(try_load(nonsense.clone()).is_err(), "{key} = {nonsense}");
             }

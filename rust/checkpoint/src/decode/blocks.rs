@@ -11,9 +11,8 @@ use super::half;
 use crate::encoding::Encoding;
 
 /// The values of the non-linear 4-bit codes.
-const IQ4_LEVELS: [i8; 16] = [
-    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
-];
+const IQ4_LEVELS: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 pub fn codes(encoding: Encoding, bytes: &[u8], row: &mut CodedRow) {
     match encoding {
@@ -29,10 +28,7 @@ pub fn codes(encoding: Encoding, bytes: &[u8], row: &mut CodedRow) {
         Encoding::Q4_K => affine::<144>(bytes, row, planes::<4, 32, 256>),
         // d, m, 12 of sub-scales, 32 of fifth bits, 128 of nibbles
         Encoding::Q5_K => affine::<176>(bytes, row, |bytes| {
-            join::<4, 256>(
-                planes::<4, 32, 256>(&bytes[32..]),
-                planes::<1, 32, 256>(bytes),
-            )
+            join::<4, 256>(planes::<4, 32, 256>(&bytes[32..]), planes::<1, 32, 256>(bytes))
         }),
         Encoding::Q3_K => two_level(bytes, row, q3_k),
         Encoding::Q6_K => two_level(bytes, row, q6_k),
@@ -42,18 +38,12 @@ pub fn codes(encoding: Encoding, bytes: &[u8], row: &mut CodedRow) {
 
 pub fn floats(encoding: Encoding, bytes: &[u8], out: &mut [f32]) {
     let (weights, block_bytes) = encoding.block();
-    for (block, out) in bytes
-        .chunks_exact(block_bytes)
-        .zip(out.chunks_exact_mut(weights))
-    {
+    for (block, out) in bytes.chunks_exact(block_bytes).zip(out.chunks_exact_mut(weights)) {
         match encoding {
             // d, m, then as Q4_0 and Q5_0
-            Encoding::Q4_1 => line(
-                &planes::<4, 16, 32>(&block[4..]),
-                half(block),
-                half(&block[2..]),
-                out,
-            ),
+            Encoding::Q4_1 => {
+                line(&planes::<4, 16, 32>(&block[4..]), half(block), half(&block[2..]), out)
+            }
             Encoding::Q5_1 => line(&five_bits(&block[4..]), half(block), half(&block[2..]), out),
             Encoding::Q2_K => q2_k(block, out),
             Encoding::IQ4_XS => iq4_xs(block, out),
@@ -90,8 +80,14 @@ pub static BITS_OF: [[u8; 8]; 256] = super::trits::digit_table(2);
 
 #[inline(always)]
 fn five_bits(bytes: &[u8]) -> [u8; 32] {
-    let high: [[u8; 8]; 4] = array::from_fn(|j| BITS_OF[usize::from(bytes[j])]);
-    join::<4, 32>(planes::<4, 16, 32>(&bytes[4..]), bytemuck::cast(high))
+    // Eight codes at a time, in a word.
+    let mut codes = [0; 32];
+    for (j, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
+        let low = u64::from_le_bytes(bytes[4..20].as_chunks().0[j % 2]) >> (j / 2 * 4);
+        let high = u64::from_le_bytes(BITS_OF[usize::from(bytes[j])]) << 4;
+        *codes = (low & 0x0F0F_0F0F_0F0F_0F0F | high).to_le_bytes();
+    }
+    codes
 }
 
 fn iq4(bytes: &[u8]) -> [i8; 32] {
@@ -154,33 +150,17 @@ fn two_level<const BYTES: usize>(
 /// 128 of nibbles, 64 of top pairs, 16 signed sub-scales, d
 #[inline(always)]
 fn q6_k(block: &[u8; 210]) -> Q6Block {
-    let codes = join::<4, 256>(
-        planes::<4, 64, 256>(block),
-        planes::<2, 32, 256>(&block[128..]),
-    );
-    (
-        half(&block[208..]),
-        array::from_fn(|j| block[192 + j] as i8),
-        codes,
-    )
+    let codes = join::<4, 256>(planes::<4, 64, 256>(block), planes::<2, 32, 256>(&block[128..]));
+    (half(&block[208..]), array::from_fn(|j| block[192 + j] as i8), codes)
 }
 
 /// 32 of third bits, 64 of pairs, 8 of sub-scale nibbles, 4 of their top pairs, d
 fn q3_k(block: &[u8; 110]) -> Q6Block {
-    let codes = join::<2, 256>(
-        planes::<2, 32, 256>(&block[32..]),
-        planes::<1, 32, 256>(block),
-    );
-    let sub_scales = join::<4, 16>(
-        planes::<4, 8, 16>(&block[96..]),
-        planes::<2, 4, 16>(&block[104..]),
-    );
+    let codes = join::<2, 256>(planes::<2, 32, 256>(&block[32..]), planes::<1, 32, 256>(block));
+    let sub_scales =
+        join::<4, 16>(planes::<4, 8, 16>(&block[96..]), planes::<2, 4, 16>(&block[104..]));
     // Zero is code 4 here, and 32 in the 6-bit format.
-    (
-        half(&block[108..]),
-        sub_scales.map(|scale| scale as i8 - 32),
-        codes.map(|code| code + 28),
-    )
+    (half(&block[108..]), sub_scales.map(|scale| scale as i8 - 32), codes.map(|code| code + 28))
 }
 
 /// 16 of sub-scale and sub-min nibbles, 64 of pairs, d, m
@@ -188,26 +168,14 @@ fn q2_k(block: &[u8], out: &mut [f32]) {
     let (d, m) = (half(&block[80..]), half(&block[82..]));
     let codes = planes::<2, 32, 256>(&block[16..]);
     for ((codes, out), sub) in codes.chunks(16).zip(out.chunks_mut(16)).zip(block) {
-        line(
-            codes,
-            d * f32::from(sub & 15),
-            -m * f32::from(sub >> 4),
-            out,
-        );
+        line(codes, d * f32::from(sub & 15), -m * f32::from(sub >> 4), out);
     }
 }
 
 /// d, 2 of sub-scale top pairs, 4 of their nibbles, 128 of nibbles
 fn iq4_xs(block: &[u8], out: &mut [f32]) {
-    let sub_scales = join::<4, 8>(
-        planes::<4, 1, 8>(&block[4..]),
-        planes::<2, 1, 8>(&block[2..]),
-    );
-    for ((bytes, out), sub) in block[8..]
-        .chunks(16)
-        .zip(out.chunks_mut(32))
-        .zip(sub_scales)
-    {
+    let sub_scales = join::<4, 8>(planes::<4, 1, 8>(&block[4..]), planes::<2, 1, 8>(&block[2..]));
+    for ((bytes, out), sub) in block[8..].chunks(16).zip(out.chunks_mut(32)).zip(sub_scales) {
         let scale = half(block) * (f32::from(sub) - 32.0);
         for (out, level) in out.iter_mut().zip(iq4(bytes)) {
             *out = scale * f32::from(level);

@@ -12,9 +12,7 @@ use crate::encoding::Encoding;
 pub fn floats(encoding: Encoding, bytes: &[u8], out: &mut [f32]) {
     match encoding {
         Encoding::F32 => convert(bytes, out, f32::from_le_bytes),
-        Encoding::BF16 => convert(bytes, out, |[low, high]| {
-            f32::from_le_bytes([0, 0, low, high])
-        }),
+        Encoding::BF16 => convert(bytes, out, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
         Encoding::F16 => match bytemuck::try_cast_slice::<u8, f16>(bytes) {
             Ok(halves) => halves.convert_to_f32_slice(out),
             Err(_) => convert(bytes, out, |pair| f16::from_le_bytes(pair).to_f32()),

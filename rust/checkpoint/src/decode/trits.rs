@@ -44,9 +44,7 @@ pub fn codes(encoding: Encoding, tensor: &[u8], row: usize, codes: &mut [u8]) {
             let first = row * codes.len() / 32;
             for (plane, codes) in (first..).zip(codes.as_chunks_mut::<32>().0) {
                 let shift = 6 - 2 * (plane % 4);
-                map(&tensor[plane / 4 * 32..][..32], codes, |byte| {
-                    (byte >> shift) & 3
-                });
+                map(&tensor[plane / 4 * 32..][..32], codes, |byte| (byte >> shift) & 3);
             }
         }
         Encoding::TQ1_0 => blocks::<54, 256>(stored(row), codes, tq1_0),
@@ -120,9 +118,7 @@ fn tq1_0(block: &[u8; 54], codes: &mut [u8; 256]) {
     #[inline(always)]
     fn run(bytes: &[u8], codes: &mut [u8]) {
         for (plane, power) in codes.chunks_exact_mut(bytes.len()).zip([1, 3, 9, 27, 81]) {
-            map(bytes, plane, |byte| {
-                ((u16::from(byte.wrapping_mul(power)) * 3) >> 8) as u8
-            });
+            map(bytes, plane, |byte| ((u16::from(byte.wrapping_mul(power)) * 3) >> 8) as u8);
         }
     }
     run(&block[..32], &mut codes[..160]);

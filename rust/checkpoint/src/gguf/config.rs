@@ -85,11 +85,7 @@ fn family(architecture: &str, table: &[usize]) -> Result<Family> {
         normed_attention: false,
         theta: 1e4,
     };
-    let bitnet = Family {
-        name: "bitnet",
-        parts: Parts::BITNET,
-        ..plain
-    };
+    let bitnet = Family { name: "bitnet", parts: Parts::BITNET, ..plain };
     let gemma = Family {
         activation: Activation::GeluTanh,
         window_period: Some(6),
@@ -98,36 +94,17 @@ fn family(architecture: &str, table: &[usize]) -> Result<Family> {
         ..plain
     };
     Ok(match architecture {
-        "llama" => Family {
-            interleaved: true,
-            ..plain
-        },
-        "qwen2" => Family {
-            name: "qwen2",
-            parts: Parts::QWEN2,
-            ..plain
-        },
-        "qwen3" => Family {
-            name: "qwen3",
-            parts: Parts::QWEN3,
-            ..plain
-        },
+        "llama" => Family { interleaved: true, ..plain },
+        "qwen2" => Family { name: "qwen2", parts: Parts::QWEN2, ..plain },
+        "qwen3" => Family { name: "qwen3", parts: Parts::QWEN3, ..plain },
         "bitnet" if table != BITNET_2B4T_TABLE => bitnet,
-        "bitnet" | "bitnet-b1.58" | "bitnet-25" => Family {
-            activation: Activation::ReluSquared,
-            ..bitnet
-        },
-        "gemma3" => Family {
-            name: "gemma3",
-            parts: Parts::GEMMA3,
-            ..gemma
-        },
-        "gemma4" => Family {
-            name: "gemma4",
-            parts: Parts::GEMMA4,
-            normed_attention: true,
-            ..gemma
-        },
+        "bitnet" | "bitnet-b1.58" | "bitnet-25" => {
+            Family { activation: Activation::ReluSquared, ..bitnet }
+        }
+        "gemma3" => Family { name: "gemma3", parts: Parts::GEMMA3, ..gemma },
+        "gemma4" => {
+            Family { name: "gemma4", parts: Parts::GEMMA4, normed_attention: true, ..gemma }
+        }
         _ => return Err(Error::unknown_architecture(architecture)),
     })
 }
@@ -144,10 +121,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
         ("expert_count", "a mixture of experts"),
         ("attn_logit_softcapping", "a soft cap on attention scores"),
         ("attention.max_alibi_bias", "ALiBi"),
-        (
-            "attention.clamp_kqv",
-            "clamping of queries, keys and values",
-        ),
+        ("attention.clamp_kqv", "clamping of queries, keys and values"),
     ])?;
     if !fields.or("attention.causal", FLAG, true)? {
         return Err(Error::unsupported(
@@ -165,9 +139,8 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
         ("gemma3", GEMMA3_27B_LAYERS) => (hidden_size / layers[0].heads).max(1),
         _ => layers[0].head_dim,
     };
-    let activation = fields
-        .optional("hidden_activation", TEXT)?
-        .map(|name| layout::activation(&name));
+    let activation =
+        fields.optional("hidden_activation", TEXT)?.map(|name| layout::activation(&name));
     // I2_S is bitnet.cpp's type, so a Llama stored in it is a BitNet model, as Falcon-E is.
     let is_bitnet =
         family.parts.sub_norms || entries.values().any(|e| e.encoding == Ok(Encoding::I2_S));
@@ -180,11 +153,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
         layers,
         ropes,
         norm_eps: fields.required("attention.layer_norm_rms_epsilon", NUMBER)?,
-        embedding_scale: if family.scaled_embedding {
-            (hidden_size as f32).sqrt()
-        } else {
-            1.0
-        },
+        embedding_scale: if family.scaled_embedding { (hidden_size as f32).sqrt() } else { 1.0 },
         attention_scale: nonzero(fields, "attention.scale")?
             .unwrap_or((score_width as f32).sqrt().recip()),
         activation: activation.transpose()?.unwrap_or(family.activation),
@@ -194,10 +163,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
             .optional("embedding_length_per_layer_input", COUNT)?
             .filter(|&size| size > 0),
         token_rounding: is_bitnet.then_some(TokenRounding::BITNET),
-        bos_token: tokenizer
-            .or("bos_token_id", TOKENS, vec![])?
-            .first()
-            .copied(),
+        bos_token: tokenizer.or("bos_token_id", TOKENS, vec![])?.first().copied(),
         stop_tokens: stop_tokens(tokenizer)?,
     };
     let key = "attention.shared_kv_layers";
@@ -234,17 +200,11 @@ fn layers(
 ) -> Result<Vec<LayerConfig>> {
     let count = fields.required("block_count", LAYERS)?;
     let sizes = |key: &str| {
-        fields
-            .per_layer(key, SIZE, count)?
-            .ok_or_else(|| Error::MissingKey(fields.name(key)))
+        fields.per_layer(key, SIZE, count)?.ok_or_else(|| Error::MissingKey(fields.name(key)))
     };
-    let (heads, mlp_sizes) = (
-        sizes("attention.head_count")?,
-        sizes("feed_forward_length")?,
-    );
-    let kv_heads = fields
-        .per_layer("attention.head_count_kv", SIZE, count)?
-        .unwrap_or(heads.clone());
+    let (heads, mlp_sizes) = (sizes("attention.head_count")?, sizes("feed_forward_length")?);
+    let kv_heads =
+        fields.per_layer("attention.head_count_kv", SIZE, count)?.unwrap_or(heads.clone());
     let global_dim = match fields.optional("attention.key_length", HEAD_DIM)? {
         Some(size) => size,
         None => {
@@ -253,19 +213,16 @@ fn layers(
         }
     };
     let local_dim = fields.or("attention.key_length_swa", HEAD_DIM, global_dim)?;
-    for (key, head_dim) in [
-        ("rope.dimension_count", global_dim),
-        ("rope.dimension_count_swa", local_dim),
-    ] {
+    for (key, head_dim) in
+        [("rope.dimension_count", global_dim), ("rope.dimension_count_swa", local_dim)]
+    {
         if fields.or(key, COUNT, head_dim)? != head_dim {
             let what = format!("a `{}` other than the head size", fields.name(key));
             return Err(Error::unsupported(what, "RoPE must turn whole heads"));
         }
     }
 
-    let window = fields
-        .optional("attention.sliding_window", COUNT)?
-        .filter(|&window| window > 0);
+    let window = fields.optional("attention.sliding_window", COUNT)?.filter(|&window| window > 0);
     let pattern = "attention.sliding_window_pattern";
     let local = match fields.value(pattern) {
         _ if window.is_none() => vec![false; count],
@@ -281,11 +238,7 @@ fn layers(
         _ => rope::plain(fields.or("rope.freq_base_swa", POSITIVE, 1e4)?, local_dim),
     };
     let layer = |index: usize| {
-        let frequencies = if local[index] {
-            &local_rope
-        } else {
-            &global_rope
-        };
+        let frequencies = if local[index] { &local_rope } else { &global_rope };
         LayerConfig {
             heads: heads[index],
             kv_heads: kv_heads[index],
@@ -305,14 +258,9 @@ fn global_frequencies(
     entries: &mut Entries,
     head_dim: usize,
 ) -> Result<Vec<f32>> {
-    let mut frequencies = rope::plain(
-        fields.or("rope.freq_base", POSITIVE, family.theta)?,
-        head_dim,
-    );
-    match fields
-        .or("rope.scaling.type", TEXT, "linear".into())?
-        .as_str()
-    {
+    let mut frequencies =
+        rope::plain(fields.or("rope.freq_base", POSITIVE, family.theta)?, head_dim);
+    match fields.or("rope.scaling.type", TEXT, "linear".into())?.as_str() {
         "none" => {}
         "linear" => {
             let factor =
@@ -321,10 +269,7 @@ fn global_frequencies(
         }
         kind => {
             let way_out = "the supported ones are none and linear";
-            return Err(Error::unsupported(
-                format!("the RoPE type `{kind}`"),
-                way_out,
-            ));
+            return Err(Error::unsupported(format!("the RoPE type `{kind}`"), way_out));
         }
     }
     if let Some((name, entry)) = entries.remove_entry("rope_freqs.weight") {
@@ -341,11 +286,7 @@ fn stop_tokens(tokenizer: Fields) -> Result<Vec<u32>> {
     for key in ["eos_token_id", "eot_token_id", "eom_token_id"] {
         stops.extend(tokenizer.or(key, TOKENS, vec![])?);
     }
-    let tokens = tokenizer
-        .value("tokens")
-        .and_then(Value::as_array)
-        .into_iter()
-        .flatten();
+    let tokens = tokenizer.value("tokens").and_then(Value::as_array).into_iter().flatten();
     let ends = tokens
         .zip(0..)
         .filter(|(text, _)| text.as_str().is_some_and(|text| END_TOKENS.contains(&text)));

@@ -28,23 +28,14 @@ pub struct Header {
 pub fn read(file: &Bytes) -> Result<Header> {
     source::refuse_failed_download(file)?;
     let bytes = &file[..file.len().min(MAX_HEADER_BYTES)];
-    let mut reader = Reader {
-        rest: bytes,
-        values_left: MAX_VALUES,
-        section: "header",
-    };
+    let mut reader = Reader { rest: bytes, values_left: MAX_VALUES, section: "header" };
     if reader.take(MAGIC.len())? != MAGIC {
-        return Err(Error::NotAModel(
-            "the file does not start as a GGUF file does".into(),
-        ));
+        return Err(Error::NotAModel("the file does not start as a GGUF file does".into()));
     }
     match reader.u32()? {
         2 | 3 => {}
         version if matches!(version.swap_bytes(), 2 | 3) => {
-            return Err(Error::unsupported(
-                "a big-endian GGUF file",
-                "use the little-endian one",
-            ));
+            return Err(Error::unsupported("a big-endian GGUF file", "use the little-endian one"));
         }
         version => {
             return Err(Error::unsupported(
@@ -62,52 +53,29 @@ pub fn read(file: &Bytes) -> Result<Header> {
         metadata.insert(key, reader.value(kind, 0)?);
     }
     reader.section = "list of tensors";
-    let mut declared = (0..tensor_count)
-        .map(|_| reader.tensor())
-        .collect::<Result<Vec<_>>>()?;
+    let mut declared = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>>>()?;
 
     let alignment = Fields::new(&metadata, "").or("general.alignment", SIZE, 32)?;
-    let start = (bytes.len() - reader.rest.len())
-        .next_multiple_of(alignment)
-        .min(file.len());
-    let data = file
-        .slice(start, file.len() - start)
-        .expect("the start is within the file");
+    let start = (bytes.len() - reader.rest.len()).next_multiple_of(alignment).min(file.len());
+    let data = file.slice(start, file.len() - start).expect("the start is within the file");
     settle_q2_0(&mut declared, data.len());
-    let tensors = declared
-        .into_iter()
-        .map(|tensor| tensor.locate(&data))
-        .collect::<Result<_>>()?;
+    let tensors = declared.into_iter().map(|tensor| tensor.locate(&data)).collect::<Result<_>>()?;
     Ok(Header { metadata, tensors })
 }
 
 /// Two layouts share Q2_0's id. The one with longer blocks is smaller, which the offsets show.
 fn settle_q2_0(tensors: &mut [Declared], data_bytes: usize) {
     tensors.sort_by_key(|tensor| tensor.offset);
-    let ends = tensors
-        .iter()
-        .skip(1)
-        .map(|next| next.offset)
-        .chain([data_bytes]);
+    let ends = tensors.iter().skip(1).map(|next| next.offset).chain([data_bytes]);
     let is_short = |(tensor, end): (&Declared, usize)| {
         tensor.encoding == Encoding::Q2_0
             && tensor.bytes() > Some(end.saturating_sub(tensor.offset))
     };
     // The last tensor may be short because the file was cut, so it decides only when it is alone.
-    let count = tensors
-        .iter()
-        .filter(|tensor| tensor.encoding == Encoding::Q2_0)
-        .count();
-    let voters = if count > 1 {
-        tensors.len() - 1
-    } else {
-        tensors.len()
-    };
+    let count = tensors.iter().filter(|tensor| tensor.encoding == Encoding::Q2_0).count();
+    let voters = if count > 1 { tensors.len() - 1 } else { tensors.len() };
     if tensors.iter().zip(ends).take(voters).any(is_short) {
-        for tensor in tensors
-            .iter_mut()
-            .filter(|tensor| tensor.encoding == Encoding::Q2_0)
-        {
+        for tensor in tensors.iter_mut().filter(|tensor| tensor.encoding == Encoding::Q2_0) {
             tensor.encoding = Encoding::Q2_0_G128;
         }
     }
@@ -124,22 +92,14 @@ impl Declared {
     /// The size of the blocks, if the shape is made of whole ones.
     fn bytes(&self) -> Option<usize> {
         let (weights, bytes) = self.encoding.block();
-        let len = self
-            .shape
-            .iter()
-            .try_fold(1_usize, |len, &size| len.checked_mul(size))?;
+        let len = self.shape.iter().try_fold(1_usize, |len, &size| len.checked_mul(size))?;
         let whole_runs = self.encoding != Encoding::I2_S || len.is_multiple_of(128);
         let whole = self.shape.last().unwrap_or(&1).is_multiple_of(weights) && whole_runs;
         (len / weights).checked_mul(bytes).filter(|_| whole)
     }
 
     fn locate(self, data: &Bytes) -> Result<(String, Entry)> {
-        let Self {
-            name,
-            shape,
-            encoding,
-            offset,
-        } = &self;
+        let Self { name, shape, encoding, offset } = &self;
         let len = self.bytes().ok_or_else(|| {
             Error::Damaged(format!(
                 "tensor `{name}` of shape {shape:?} cannot be of type {}",
@@ -150,20 +110,10 @@ impl Declared {
         let bytes = data.slice(*offset, len).ok_or_else(cut)?;
         let mut scale = None;
         if *encoding == Encoding::I2_S {
-            let trailer = data
-                .slice(offset + len, I2_S_TRAILER_BYTES)
-                .ok_or_else(cut)?;
+            let trailer = data.slice(offset + len, I2_S_TRAILER_BYTES).ok_or_else(cut)?;
             scale = trailer.first_chunk().copied().map(f32::from_le_bytes);
         }
-        Ok((
-            self.name,
-            Entry {
-                encoding: Ok(self.encoding),
-                shape: self.shape,
-                bytes,
-                scale,
-            },
-        ))
+        Ok((self.name, Entry { encoding: Ok(self.encoding), shape: self.shape, bytes, scale }))
     }
 }
 
@@ -179,9 +129,7 @@ impl<'a> Reader<'a> {
     }
 
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.rest
-            .split_off(..len)
-            .ok_or_else(|| self.damaged("is cut short"))
+        self.rest.split_off(..len).ok_or_else(|| self.damaged("is cut short"))
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
@@ -222,9 +170,7 @@ impl<'a> Reader<'a> {
             9 if nesting < MAX_NESTING => {
                 let (kind, len) = (self.u32()?, self.count(self.values_left)?);
                 self.values_left -= len;
-                (0..len)
-                    .map(|_| self.value(kind, nesting + 1))
-                    .collect::<Result<_>>()?
+                (0..len).map(|_| self.value(kind, nesting + 1)).collect::<Result<_>>()?
             }
             9 => return Err(self.damaged("nests arrays too deeply")),
             10 => u64::from_le_bytes(self.array()?).into(),
@@ -239,20 +185,14 @@ impl<'a> Reader<'a> {
         if dimensions > MAX_DIMENSIONS {
             return Err(self.damaged(&format!("has a tensor of {dimensions} dimensions")));
         }
-        let mut shape = (0..dimensions)
-            .map(|_| self.count(usize::MAX))
-            .collect::<Result<Vec<_>>>()?;
+        let mut shape =
+            (0..dimensions).map(|_| self.count(usize::MAX)).collect::<Result<Vec<_>>>()?;
         shape.reverse();
         let encoding = encoding(self.u32()?).map_err(|kind| {
             let way_out = "choose a file of another type, such as Q4_K_M or Q8_0";
             Error::unsupported(format!("the type {kind} of tensor `{name}`"), way_out)
         })?;
-        Ok(Declared {
-            name,
-            shape,
-            encoding,
-            offset: self.count(usize::MAX)?,
-        })
+        Ok(Declared { name, shape, encoding, offset: self.count(usize::MAX)? })
     }
 }
 

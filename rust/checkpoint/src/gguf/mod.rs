@@ -28,15 +28,9 @@ pub fn open(path: &Path) -> Result<Source> {
             let file = MappedFile::open_part(&part_path(path, stem, index, count))?;
             let keys = read(&file, &mut entries)?;
             let fields = Fields::new(&keys, "split.");
-            if (
-                fields.or("no", COUNT, index)?,
-                fields.or("count", COUNT, 1)?,
-            ) != (index, count)
-            {
-                let reason = format!(
-                    "its header says that it is not part {} of {count}",
-                    index + 1
-                );
+            if (fields.or("no", COUNT, index)?, fields.or("count", COUNT, 1)?) != (index, count) {
+                let reason =
+                    format!("its header says that it is not part {} of {count}", index + 1);
                 return Err(Error::Damaged(reason).at(&file.path));
             }
             if index == 0 {
@@ -46,13 +40,7 @@ pub fn open(path: &Path) -> Result<Source> {
         }
     }
     let (config, layout) = config::read(&metadata, &mut entries)?;
-    Ok(Source {
-        files,
-        entries,
-        config,
-        layout,
-        metadata: Some(metadata),
-    })
+    Ok(Source { files, entries, config, layout, metadata: Some(metadata) })
 }
 
 /// The keys and values of one GGUF file, which need not hold a model.

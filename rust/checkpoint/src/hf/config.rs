@@ -20,19 +20,13 @@ const UNSUPPORTED: [(&str, &str); 5] = [
 pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
     let outer = Fields::new(json, "");
     let family = family::find(&outer.required("model_type", TEXT)?, entries)?;
-    let text = json
-        .get("text_config")
-        .and_then(|text| text.as_object())
-        .unwrap_or(json);
+    let text = json.get("text_config").and_then(|text| text.as_object()).unwrap_or(json);
     let mut merged = built_in(family.defaults);
     merged.extend(text.clone());
     let fields = Fields::new(&merged, "");
     fields.refuse(&UNSUPPORTED)?;
     // "vision" concerns image tokens alone.
-    if fields
-        .value("use_bidirectional_attention")
-        .is_some_and(|value| value != "vision")
-    {
+    if fields.value("use_bidirectional_attention").is_some_and(|value| value != "vision") {
         fields.refuse(&[("use_bidirectional_attention", "bidirectional attention")])?;
     }
 
@@ -55,16 +49,8 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
         layers,
         ropes,
         norm_eps: fields.or("rms_norm_eps", NUMBER, 1e-6)?,
-        embedding_scale: if family.scaled_embedding {
-            (hidden_size as f32).sqrt()
-        } else {
-            1.0
-        },
-        attention_scale: if family.normed_attention {
-            1.0
-        } else {
-            score_width.sqrt().recip()
-        },
+        embedding_scale: if family.scaled_embedding { (hidden_size as f32).sqrt() } else { 1.0 },
+        attention_scale: if family.normed_attention { 1.0 } else { score_width.sqrt().recip() },
         activation: layout::activation(&activation)?,
         value_norm: family.normed_attention,
         logit_softcap: fields.optional("final_logit_softcapping", POSITIVE)?,
@@ -85,10 +71,7 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
     let attention_bias = fields.or("attention_bias", FLAG, false)?;
     let (prefix, head) = family::prefix_and_head(entries);
     let layout = Layout {
-        names: Names {
-            head,
-            ..family.names
-        },
+        names: Names { head, ..family.names },
         prefix,
         parts: Parts {
             qkv_bias: family.parts.qkv_bias || attention_bias,
@@ -122,10 +105,7 @@ fn projections(fields: Fields, entries: &Entries) -> Result<Projections> {
     let method = quantization.required("quant_method", TEXT)?;
     if method != "bitnet" {
         let way_out = "use the model's float weights, or a GGUF file";
-        return Err(Error::unsupported(
-            format!("the quantisation method `{method}`"),
-            way_out,
-        ));
+        return Err(Error::unsupported(format!("the quantisation method `{method}`"), way_out));
     }
     quantization.refuse(&[("use_rms_norm", "a norm inside each projection")])?;
     let class = quantization.or("linear_class", TEXT, "bitlinear".into())?;
@@ -158,11 +138,7 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
         Windows::Upper => fields.or("use_sliding_window", FLAG, false)?,
         Windows::Always | Windows::Periodic => true,
     };
-    let window = if has_windows {
-        fields.optional("sliding_window", POSITIONS)?
-    } else {
-        None
-    };
+    let window = if has_windows { fields.optional("sliding_window", POSITIONS)? } else { None };
     let overrides = fields.object("per_layer_config")?;
     let first_wide = match fields.or("use_double_wide_mlp", FLAG, false)? {
         true => count.saturating_sub(fields.or("num_kv_shared_layers", COUNT, 0)?),
@@ -174,11 +150,7 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
             heads,
             kv_heads,
             head_dim,
-            mlp_size: if index >= first_wide {
-                2 * mlp_size
-            } else {
-                mlp_size
-            },
+            mlp_size: if index >= first_wide { 2 * mlp_size } else { mlp_size },
             window: window.filter(|_| local),
             rope: 0,
             kv_source: None,
@@ -191,11 +163,7 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
         layer.rope = rope::intern(ropes, frequencies(fields, family, local, layer.head_dim)?);
         Ok(layer)
     };
-    local_layers(fields, family, count)?
-        .into_iter()
-        .enumerate()
-        .map(layer)
-        .collect()
+    local_layers(fields, family, count)?.into_iter().enumerate().map(layer).collect()
 }
 
 /// For each layer, whether it is of the kind that takes a window.
@@ -208,10 +176,7 @@ fn local_layers(fields: Fields, family: &Family, count: usize) -> Result<Vec<boo
             "the supported ones are full_attention and sliding_attention",
         )),
     };
-    let mut local = match (
-        fields.per_layer("layer_types", TEXT, count)?,
-        family.windows,
-    ) {
+    let mut local = match (fields.per_layer("layer_types", TEXT, count)?, family.windows) {
         (Some(kinds), _) => kinds.into_iter().map(is_local).collect::<Result<_>>()?,
         (None, Windows::Never) => vec![false; count],
         (None, Windows::Always) => vec![true; count],
@@ -242,10 +207,7 @@ fn apply_overrides(overrides: Fields, index: usize, layer: &mut LayerConfig) -> 
             "intermediate_size" => layer.mlp_size = fields.required(key, SIZE)?,
             _ => {
                 let way_out = "a layer can set head_dim, num_key_value_heads and intermediate_size";
-                return Err(Error::unsupported(
-                    format!("`{key}` in `per_layer_config`"),
-                    way_out,
-                ));
+                return Err(Error::unsupported(format!("`{key}` in `per_layer_config`"), way_out));
             }
         }
     }
@@ -254,40 +216,22 @@ fn apply_overrides(overrides: Fields, index: usize, layer: &mut LayerConfig) -> 
 
 fn frequencies(fields: Fields, family: &Family, local: bool, head_dim: usize) -> Result<Vec<f32>> {
     let own_rope = local && family.windows == Windows::Periodic;
-    let kind = if local {
-        "sliding_attention"
-    } else {
-        "full_attention"
-    };
+    let kind = if local { "sliding_attention" } else { "full_attention" };
     let saved = match fields.object("rope_parameters")? {
         Some(all) if family.windows == Windows::Periodic => all.object(kind)?,
         all => all,
     };
-    let published = if own_rope {
-        None
-    } else {
-        fields.object("rope_scaling")?
-    };
+    let published = if own_rope { None } else { fields.object("rope_scaling")? };
 
-    let mut theta = fields.or(
-        if own_rope {
-            "rope_local_base_freq"
-        } else {
-            "rope_theta"
-        },
-        POSITIVE,
-        1e4,
-    )?;
+    let mut theta =
+        fields.or(if own_rope { "rope_local_base_freq" } else { "rope_theta" }, POSITIVE, 1e4)?;
     for parameters in [saved, published].into_iter().flatten() {
         theta = parameters.or("rope_theta", POSITIVE, theta)?;
     }
     let none = Metadata::new();
     let parameters = published.or(saved).unwrap_or(Fields::new(&none, ""));
-    let rope_type = parameters.or(
-        "rope_type",
-        TEXT,
-        parameters.or("type", TEXT, "default".into())?,
-    )?;
+    let rope_type =
+        parameters.or("rope_type", TEXT, parameters.or("type", TEXT, "default".into())?)?;
     let key = "partial_rotary_factor";
     let share = parameters.or(key, POSITIVE, fields.or(key, POSITIVE, 1.0)?)?;
     if share != 1.0 && rope_type != "proportional" {
@@ -317,18 +261,12 @@ fn frequencies(fields: Fields, family: &Family, local: bool, head_dim: usize) ->
         }
         "proportional" => {
             let turning = (share * head_dim as f32 / 2.0) as usize;
-            frequencies
-                .iter_mut()
-                .skip(turning)
-                .for_each(|frequency| *frequency = 0.0);
+            frequencies.iter_mut().skip(turning).for_each(|frequency| *frequency = 0.0);
             rope::slow_down(&mut frequencies, parameters.or("factor", POSITIVE, 1.0)?);
         }
         _ => {
             let way_out = "the supported ones are default, linear, llama3 and proportional";
-            return Err(Error::unsupported(
-                format!("the RoPE type `{rope_type}`"),
-                way_out,
-            ));
+            return Err(Error::unsupported(format!("the RoPE type `{rope_type}`"), way_out));
         }
     }
     Ok(frequencies)

@@ -118,10 +118,7 @@ const BITNET_1BITLLM: Family = Family {
 
 const GEMMA3: Family = Family {
     name: "gemma3",
-    names: Names {
-        mlp_norm: "pre_feedforward_layernorm",
-        ..LLAMA_NAMES
-    },
+    names: Names { mlp_norm: "pre_feedforward_layernorm", ..LLAMA_NAMES },
     parts: Parts::GEMMA3,
     windows: Windows::Periodic,
     ends_global: false,
@@ -165,9 +162,7 @@ pub fn find(model_type: &str, entries: &Entries) -> Result<&'static Family> {
 }
 
 pub fn has_masters(entries: &Entries) -> bool {
-    entries
-        .keys()
-        .any(|name| name.contains(BITNET_1BITLLM.names.attention_sub_norm))
+    entries.keys().any(|name| name.contains(BITNET_1BITLLM.names.attention_sub_norm))
 }
 
 pub fn is_citric(entries: &Entries) -> bool {
@@ -190,13 +185,8 @@ pub fn is_unused(name: &str) -> bool {
 
 /// What goes before the text model's names, and the head's name.
 pub fn prefix_and_head(entries: &Entries) -> (&'static str, &'static str) {
-    let nested = [
-        ("model.language_model.", "lm_head"),
-        ("language_model.model.", "language_model.lm_head"),
-    ];
+    let nested =
+        [("model.language_model.", "lm_head"), ("language_model.model.", "language_model.lm_head")];
     let is_used = |(prefix, _): &(&str, &str)| entries.keys().any(|name| name.starts_with(prefix));
-    nested
-        .into_iter()
-        .find(is_used)
-        .unwrap_or(("model.", "lm_head"))
+    nested.into_iter().find(is_used).unwrap_or(("model.", "lm_head"))
 }

@@ -27,10 +27,7 @@ pub fn open(path: &Path) -> Result<Source> {
     let folder = path.parent().unwrap_or(Path::new(""));
     let parts = parts(&folder.join(INDEX))?;
     let files = if path.ends_with(INDEX) || parts.iter().any(|part| path.ends_with(part)) {
-        parts
-            .iter()
-            .map(|part| MappedFile::open_part(&folder.join(part)))
-            .collect::<Result<_>>()?
+        parts.iter().map(|part| MappedFile::open_part(&folder.join(part))).collect::<Result<_>>()?
     } else {
         vec![MappedFile::open(path)?]
     };
@@ -47,9 +44,7 @@ pub fn open(path: &Path) -> Result<Source> {
         Some(json) => json,
         None if family::is_citric(&entries) => built_in(CITRIC_CONFIG),
         None => {
-            return Err(Error::NotAModel(
-                "there is no config.json beside the weights".into(),
-            ));
+            return Err(Error::NotAModel("there is no config.json beside the weights".into()));
         }
     };
     let (mut config, layout) =
@@ -58,17 +53,9 @@ pub fn open(path: &Path) -> Result<Source> {
     let generation_path = folder.join("generation_config.json");
     if let Some(json) = read_json(&generation_path)? {
         let stops = Fields::new(&json, "").or("eos_token_id", TOKENS, vec![]);
-        config
-            .stop_tokens
-            .extend(stops.map_err(|error| error.at(&generation_path))?);
+        config.stop_tokens.extend(stops.map_err(|error| error.at(&generation_path))?);
     }
-    Ok(Source {
-        files,
-        entries,
-        config,
-        layout,
-        metadata: None,
-    })
+    Ok(Source { files, entries, config, layout, metadata: None })
 }
 
 /// The files that an index lists, or none if there is no index.

@@ -64,10 +64,7 @@ impl Policy {
             precision,
             masters: layout.projections == Projections::Masters,
             sensitive_outputs: layout.parts.sensitive_outputs,
-            quantized: stored
-                .matrices()
-                .iter()
-                .any(|(_, tensor)| !tensor.encoding().is_float()),
+            quantized: stored.matrices().iter().any(|(_, tensor)| !tensor.encoding().is_float()),
         }
     }
 
@@ -107,11 +104,7 @@ pub fn prepare(
     let weights = map_with_head(stored, |role, tensor| {
         let tensor = tensor.survey(team)?;
         match policy.target(role, &tensor) {
-            Some(target) => jobs.push(Job {
-                role: role.into(),
-                tensor: tensor.clone(),
-                target,
-            }),
+            Some(target) => jobs.push(Job { role: role.into(), tensor: tensor.clone(), target }),
             None if policy.masters && role != HEAD => return tensor.ternarized(team),
             None => {}
         }
@@ -120,36 +113,24 @@ pub fn prepare(
     if jobs.is_empty() {
         return Ok(weights);
     }
-    let names: Vec<_> = jobs
-        .iter()
-        .flat_map(|job| ["trit5", "scales"].map(|end| job.name(end)))
-        .collect();
+    let names: Vec<_> =
+        jobs.iter().flat_map(|job| ["trit5", "scales"].map(|end| job.name(end))).collect();
     let read = |mut entries: Entries| -> Option<HashMap<&str, Tensor>> {
-        jobs.iter()
-            .map(|job| Some((job.role.as_str(), job.read(&mut entries)?)))
-            .collect()
+        jobs.iter().map(|job| Some((job.role.as_str(), job.read(&mut entries)?))).collect()
     };
     let write = |writer: &mut Writer| {
         let (mut done, total) = (0, jobs.iter().map(|job| job.tensor.stored_bytes()).sum());
         for job in &jobs {
             let bytes = job.tensor.stored_bytes();
-            let on_rows = |rows| {
-                report(
-                    progress,
-                    "packing",
-                    done + bytes / job.tensor.rows() * rows,
-                    total,
-                )
-            };
+            let on_rows =
+                |rows| report(progress, "packing", done + bytes / job.tensor.rows() * rows, total);
             job.write(writer, policy, team, on_rows)?;
             done += bytes;
         }
         report(progress, "packing", total, total)
     };
     let mut packed = slot.get_or_build(&names, Some(team), progress, read, write)?;
-    map_with_head(weights, |role, tensor| {
-        Ok(packed.remove(role).unwrap_or(tensor))
-    })
+    map_with_head(weights, |role, tensor| Ok(packed.remove(role).unwrap_or(tensor)))
 }
 
 fn map_with_head(
@@ -157,20 +138,15 @@ fn map_with_head(
     mut f: impl FnMut(&str, Tensor) -> Result<Tensor>,
 ) -> Result<Weights<Tensor>> {
     let weights = weights.try_map(&mut f)?;
-    Ok(Weights {
-        head: f(HEAD, weights.head.clone())?,
-        ..weights
-    })
+    Ok(Weights { head: f(HEAD, weights.head.clone())?, ..weights })
 }
 
 /// How the cache stores a format: the type, the end of its name, and the scales beside each row.
 fn storage(format: Format, cols: usize) -> (Encoding, &'static str, usize) {
     match format {
-        Format::Ternary { .. } => (
-            Encoding::Trit5,
-            "trit5",
-            cols.div_ceil(format.scale_span(cols)),
-        ),
+        Format::Ternary { .. } => {
+            (Encoding::Trit5, "trit5", cols.div_ceil(format.scale_span(cols)))
+        }
         Format::Q4 => (Encoding::Q4_0, "q4_0", 0),
         Format::Q8 => (Encoding::Q8_0, "q8_0", 0),
         _ => unreachable!("nothing is packed as {format:?}"),
@@ -259,12 +235,7 @@ fn pack_rows(tensor: &Tensor, rows: Range<usize>, format: Format) -> Result<(Vec
     for row in rows {
         tensor.read_floats(row, &mut values[..cols]);
         if let Format::Ternary { .. } = format {
-            ternary::pack(
-                &values[..cols],
-                format.scale_span(cols),
-                &mut codes,
-                &mut scales,
-            );
+            ternary::pack(&values[..cols], format.scale_span(cols), &mut codes, &mut scales);
             continue;
         }
         for block in values.as_chunks().0 {
@@ -288,11 +259,7 @@ mod tests {
     /// The matrix after a trip through the cache.
     fn packed(values: &[f32], cols: usize, target: Format) -> Result<Tensor> {
         let folder = tempfile::tempdir().unwrap();
-        let job = Job {
-            role: "up".into(),
-            tensor: float_tensor(values, cols),
-            target,
-        };
+        let job = Job { role: "up".into(), tensor: float_tensor(values, cols), target };
         let policy = Policy {
             precision: Precision::Auto,
             masters: false,
@@ -312,10 +279,7 @@ mod tests {
 
     fn ternary(random: &mut Random, rows: usize, cols: usize, group: usize) -> Vec<f32> {
         let mut values = vec![0.0; rows * cols];
-        for group in values
-            .chunks_mut(cols)
-            .flat_map(|row| row.chunks_mut(group))
-        {
+        for group in values.chunks_mut(cols).flat_map(|row| row.chunks_mut(group)) {
             let scale = random.normal();
             group.fill_with(|| (random.below(3) as f32 - 1.0) * scale);
         }
@@ -347,12 +311,7 @@ mod tests {
 
     #[test]
     fn the_widest_group_is_chosen() {
-        for (span, group) in [
-            (512, None),
-            (256, Some(256)),
-            (128, Some(128)),
-            (96, Some(32)),
-        ] {
+        for (span, group) in [(512, None), (256, Some(256)), (128, Some(128)), (96, Some(32))] {
             let tensor = packed(&ternary(&mut Random(1), 3, 512, span), 512, Format::Q4).unwrap();
             assert_eq!(tensor.format(), Some(Format::Ternary { group }));
         }
@@ -361,19 +320,10 @@ mod tests {
     #[test]
     fn the_last_value_of_a_long_matrix_counts() {
         let mut values = ternary(&mut Random(1), 1100, 512, 512);
-        assert_eq!(
-            coded_values_of(&packed(&values, 512, Format::Q4).unwrap()),
-            values
-        );
+        assert_eq!(coded_values_of(&packed(&values, 512, Format::Q4).unwrap()), values);
         *values.last_mut().unwrap() = 9.0;
-        assert_eq!(
-            packed(&values, 512, Format::Q4).unwrap().format(),
-            Some(Format::Q4)
-        );
+        assert_eq!(packed(&values, 512, Format::Q4).unwrap().format(), Some(Format::Q4));
         *values.last_mut().unwrap() = f32::NAN;
-        assert!(matches!(
-            packed(&values, 512, Format::Q4),
-            Err(Error::BadValues { .. })
-        ));
+        assert!(matches!(packed(&values, 512, Format::Q4), Err(Error::BadValues { .. })));
     }
 }

@@ -23,11 +23,7 @@ pub fn format_of(tensor: &Tensor, team: &Team) -> Option<Format> {
     let pieces = team.map(rows.div_ceil(step), |piece| {
         widest_group(tensor, piece * step..rows.min((piece + 1) * step))
     });
-    formats().nth(
-        pieces
-            .into_iter()
-            .try_fold(0, |all, piece| Some(piece?.max(all)))?,
-    )
+    formats().nth(pieces.into_iter().try_fold(0, |all, piece| Some(piece?.max(all)))?)
 }
 
 pub fn format_of_rows(tensor: &Tensor, rows: Range<usize>) -> Option<Format> {
@@ -40,10 +36,7 @@ fn widest_group(tensor: &Tensor, rows: Range<usize>) -> Option<usize> {
     let mut index = 0;
     for row in rows {
         tensor.read_floats(row, &mut values);
-        while !values
-            .chunks(GROUPS.get(index)?.unwrap_or(values.len()))
-            .all(is_ternary)
-        {
+        while !values.chunks(GROUPS.get(index)?.unwrap_or(values.len())).all(is_ternary) {
             index += 1;
         }
     }
@@ -52,24 +45,22 @@ fn widest_group(tensor: &Tensor, rows: Range<usize>) -> Option<usize> {
 
 fn is_ternary(values: &[f32]) -> bool {
     let scale = largest_magnitude(values);
-    values.iter().fold(scale.is_finite(), |all, value| {
-        all & ((*value == 0.0) | (value.abs() == scale))
-    })
+    values
+        .iter()
+        .fold(scale.is_finite(), |all, value| all & ((*value == 0.0) | (value.abs() == scale)))
 }
 
 /// Appends a row as trit5: byte `b` is the sum of `(sign[5b + i] + 1) * 3^i`, padded with zeros.
 pub fn pack(values: &[f32], span: usize, codes: &mut Vec<u8>, scales: &mut Vec<f32>) {
     let byte = |five: &[f32; 5]| {
-        five.iter().rev().fold(0, |byte, &value| {
-            3 * byte + u8::from(value >= 0.0) + u8::from(value > 0.0)
-        })
+        five.iter()
+            .rev()
+            .fold(0, |byte, &value| 3 * byte + u8::from(value >= 0.0) + u8::from(value > 0.0))
     };
     let (whole, tail) = values.as_chunks();
     codes.extend(whole.iter().map(byte));
     if !tail.is_empty() {
-        codes.push(byte(&std::array::from_fn(|i| {
-            tail.get(i).copied().unwrap_or(0.0)
-        })));
+        codes.push(byte(&std::array::from_fn(|i| tail.get(i).copied().unwrap_or(0.0))));
     }
     scales.extend(values.chunks(span).map(largest_magnitude));
 }
