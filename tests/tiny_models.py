@@ -319,10 +319,12 @@ def _random_oracle(family, config, dtype, seed):
             values = noise * (0.03 if "v_proj" in name else 0.3)
         elif model_type == "gemma3_text":
             values = noise * 0.2
+        elif model_type == "gemma4_text":
+            # Its scores are unscaled, and its eight layers would magnify every rounding.
+            size = 0.2 if "q_norm" in name else 0.5 if ".post_" in name else 1
+            values = (1 + noise * 0.2) * size
         else:
-            # Gemma 4 does not scale its scores, and leaves that to the norms of Q and K.
-            is_score_norm = model_type == "gemma4_text" and name.endswith("q_norm.weight")
-            values = (1 + noise * 0.2) * (0.2 if is_score_norm else 1)
+            values = 1 + noise * 0.2
         tensor.copy_(values.to(dtype))
     return oracle.eval()
 

@@ -1,0 +1,165 @@
+"""Every family against `transformers`, as a tiny random model run well past its window."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import citric_rs
+import tiny_models
+from agreement import decoding_error
+from tiny_models import BITNET_FAMILIES, CITRIC_FAMILIES, FAMILIES, FLOAT_FAMILIES, relative_error
+
+IDS = tiny_models.tokens(70)
+
+# In a BitNet model, a last-bit difference can flip the rounding of an activation to int8. That
+# flips others, until the two sides differ by as much as the rounding noise itself, about 3%.
+ROUNDED = 5e-2
+
+
+def tolerance(family):
+    return ROUNDED if family in BITNET_FAMILIES else 1e-4
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("families")
+
+    def save(family):
+        tiny, folder = tiny_models.shared_build(family), root / family
+        return tiny, folder if folder.exists() else tiny.save(folder)
+
+    return save
+
+
+def logits(folder, ids=IDS, **options):
+    with citric_rs.load(folder, **options) as llm:
+        return llm.logits(ids)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_reference_mode_in_prefill(family, saved):
+    tiny, folder = saved(family)
+    assert relative_error(logits(folder, weights="f32"), tiny.logits(IDS)) < tolerance(family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_reference_mode_in_cached_decoding(family, saved):
+    tiny, folder = saved(family)
+    with citric_rs.load(folder, weights="f32") as llm:
+        assert decoding_error(llm, tiny.logits, IDS[:5], steps=40) < tolerance(family)
+
+
+@pytest.mark.parametrize("family", BITNET_FAMILIES)
+def test_bitnet_is_exact_until_a_rounding_flips(family, saved):
+    """Short prompts seldom meet a flip, so they show what the loose tolerance could hide."""
+    tiny, folder = saved(family)
+    prompts = [tiny_models.tokens(3, seed) for seed in range(11)]
+    with citric_rs.load(folder, weights="f32") as llm:
+        errors = [relative_error(llm.logits(ids), tiny.logits(ids)) for ids in prompts]
+    assert np.median(errors) < 1e-5
+
+
+@pytest.mark.parametrize("family", FLOAT_FAMILIES)
+def test_fast_mode_at_8_bits(family, saved):
+    tiny, folder = saved(family)
+    with citric_rs.load(folder, weights="q8") as llm:
+        assert relative_error(llm.logits(IDS), tiny.logits(IDS)) < 0.1
+        assert llm.info.bits_per_weight == pytest.approx(8.5, rel=0.05)
+
+
+def module_name(role):
+    """From the name of a matrix in the packed file."""
+    if role == "per_layer.projection":
+        return "model.per_layer_model_projection"
+    _, layer, name = role.split(".", 2)
+    others = {
+        "per_layer.gate": "per_layer_input_gate",
+        "per_layer.projection": "per_layer_projection",
+    }
+    plain = f"mlp.{name}_proj" if name in ("gate", "up", "down") else f"self_attn.{name[0]}_proj"
+    return f"model.layers.{layer}.{others.get(name, plain)}"
+
+
+@pytest.mark.parametrize("family", FLOAT_FAMILIES)
+def test_fast_mode_at_4_bits(family, tmp_path, monkeypatch):
+    """Four bits change a random model a great deal, so the oracle is given the packed values."""
+    monkeypatch.setenv("CITRIC_CACHE", str(tmp_path / "cache"))
+    tiny = tiny_models.build(family)
+    found = logits(tiny.save(tmp_path))
+    (packed,) = (tmp_path / "cache").glob("*.safetensors")
+    for name, blocks in safetensors.numpy.load_file(packed).items():
+        role, kind = name.rsplit(".", 1)
+        sensitive = family == "gemma4" and role.endswith(("down", "projection"))
+        assert kind == ("q8_0" if sensitive or role == "head" else "q4_0")
+        if role != "head":
+            weight = tiny.oracle.get_submodule(module_name(role)).weight.detach().numpy()
+            values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
+            values = values[:, : weight.shape[1]]
+            assert np.linalg.norm(values - weight) < 0.085 * np.linalg.norm(weight)
+            weight[:] = values
+    assert relative_error(found, tiny.logits(IDS)) < 0.1
+
+
+@pytest.mark.parametrize("family", BITNET_FAMILIES + CITRIC_FAMILIES)
+def test_fast_mode_of_ternary_models(family, saved):
+    tiny, folder = saved(family)
+
+    def oracle(ids):
+        return tiny.logits(ids, rounded=True)
+
+    with citric_rs.load(folder) as llm:
+        assert llm.info.bits_per_weight <= 2.01
+        assert relative_error(llm.logits(IDS), oracle(IDS)) < 0.08
+        assert decoding_error(llm, oracle, IDS[:5], steps=40) < 0.08
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_batches_and_drafts_change_no_token(family, saved):
+    _, folder = saved(family)
+    # A few favoured tokens make the reply repeat itself, which gives the drafter its matches.
+    params = {"max_tokens": 40, "seed": 1, "logit_bias": {7: 9.0, 8: 9.0}, "ignore_eos": True}
+    prompts = [IDS[:length] for length in (1, 9, 33, 70)]
+    with citric_rs.load(folder, prefix_cache=False) as llm:
+        alone = [llm.generate(prompt, speculate=0, **params).token_ids for prompt in prompts]
+        batched = llm.batch(prompts, speculate=0, **params)
+        drafted = llm.batch(prompts, speculate=4, **params)
+    assert [reply.token_ids for reply in batched] == alone
+    assert [reply.token_ids for reply in drafted] == alone
+    accepted = sum(reply.stats.accepted_tokens for reply in drafted)
+    assert 0 < accepted < sum(reply.stats.drafted_tokens for reply in drafted)
+
+
+@pytest.mark.parametrize("family", FLOAT_FAMILIES)
+def test_the_spelling_that_transformers_saves(family, tmp_path):
+    tiny = tiny_models.shared_build(family)
+    tiny.oracle.save_pretrained(tmp_path, max_shard_size="500KB")
+    assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    assert relative_error(logits(tmp_path, weights="f32"), tiny.logits(IDS)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"torch_dtype": "float16"}),
+        ("llama", {"torch_dtype": "float32"}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("llama", {"sliding_window": 8}),
+        ("llama", {"hidden_size": 30, "num_attention_heads": 3, "num_key_value_heads": 1}),
+        ("mistral", {"sliding_window": None}),
+        ("gemma3", {"layer_types": ["full_attention"] + ["sliding_attention"] * 3}),
+        ("gemma3", {"final_logit_softcapping": 3.0}),
+        ("gemma4", {"use_double_wide_mlp": True}),
+        ("gemma4", {"hidden_size_per_layer_input": 0}),
+    ],
+    ids=str,
+)
+def test_variants(family, changes, tmp_path):
+    tiny = tiny_models.build(family, **changes)
+    expected = tiny.logits(IDS)
+    assert relative_error(logits(tiny.save(tmp_path), weights="f32"), expected) < 1e-4
+    assert relative_error(logits(tmp_path, weights="q8"), expected) < 0.1
