@@ -16,7 +16,13 @@ use crate::rows::Rows;
 
 /// Every fourth sequence is kept out of the fit, for the check.
 const HELD_OUT: usize = 4;
-const SAMPLED_ROWS: usize = 2048;
+/// The rest of the directions are where the head's rows are largest. On SmolLM2-135M the mix
+/// misses a third as often as directions of the states alone.
+const STATE_DIRECTIONS: usize = 20;
+/// Signs say less about a logit than their unbiased estimate claims, so it is trusted less beside
+/// the coefficients. Theory gives 2/π for a typical row and 1 for the best.
+const SHRINKAGE: f32 = 0.7;
+const SAMPLED_ROWS: usize = 4096;
 const POWER_ITERATIONS: usize = 6;
 const BANDS_PER_REPORT: usize = 256;
 
@@ -75,13 +81,16 @@ pub fn build_sketch(
 
 fn fit_basis(isa: Isa, states: &[&[f32]], rows: &[Vec<f32>], team: &Team) -> Basis {
     let hidden = states[0].len();
-    let directions = main_directions(isa, states, team);
+    let rows: Vec<_> = rows.iter().map(Vec::as_slice).collect();
+    let mut directions = Vec::new();
+    add_main_directions(isa, &mut directions, STATE_DIRECTIONS, states, team);
+    add_main_directions(isa, &mut directions, DIRECTIONS - STATE_DIRECTIONS, &rows, team);
     let spread = |direction| root_mean_square(states.iter().map(|state| isa.dot(state, direction)));
     let spreads = directions.chunks_exact(hidden).map(spread).collect();
     let mut basis = Basis::new(directions, spreads, vec![1.0; hidden]);
 
     // The error of the signs is least when both sides are equally large in each coordinate.
-    let sizes = |vectors: Vec<&[f32]>| {
+    let sizes = |vectors: &[&[f32]]| {
         let rests = team.map(vectors.len(), |i| {
             let mut rest = vectors[i].to_vec();
             basis.remove_directions(isa, &mut rest);
@@ -92,9 +101,9 @@ fn fit_basis(isa: Isa, states: &[&[f32]], rows: &[Vec<f32>], team: &Team) -> Bas
         let floor = 0.1 * root_mean_square(sizes.iter().copied());
         sizes.into_iter().map(move |size| size.max(floor))
     };
-    let (of_states, of_rows) =
-        (sizes(states.to_vec()), sizes(rows.iter().map(Vec::as_slice).collect()));
-    basis.balance = of_states.zip(of_rows).map(|(state, row)| (state / row).sqrt()).collect();
+    let balance =
+        sizes(states).zip(sizes(&rows)).map(|(state, row)| (state / row).sqrt()).collect();
+    basis.balance = balance;
     basis
 }
 
@@ -104,21 +113,27 @@ fn root_mean_square(values: impl ExactSizeIterator<Item = f32>) -> f32 {
     (values.map(|x| x * x).sum::<f32>() / len).sqrt().max(1e-12)
 }
 
-/// The top singular vectors of `states`, by subspace iteration. Where the states have too few
-/// dimensions, the remaining directions are zero.
-fn main_directions(isa: Isa, states: &[&[f32]], team: &Team) -> Vec<f32> {
-    let (hidden, rng) = (states[0].len(), &mut Rng::with_seed(1));
-    let mut directions: Vec<f32> = (0..DIRECTIONS * hidden).map(|_| rng.f32() - 0.5).collect();
+/// Appends the `count` directions, square to those already there, in which `vectors` are largest.
+/// Where the vectors have too few dimensions, the last are zero. This is subspace iteration.
+fn add_main_directions(
+    isa: Isa,
+    directions: &mut Vec<f32>,
+    count: usize,
+    vectors: &[&[f32]],
+    team: &Team,
+) {
+    let (hidden, rng) = (vectors[0].len(), &mut Rng::with_seed(1));
+    let first = directions.len() / hidden;
+    directions.extend((0..count * hidden).map(|_| rng.f32() - 0.5));
     for _ in 0..POWER_ITERATIONS {
-        team.for_each_chunk(&mut directions, hidden, |_, direction, _| {
-            let amounts: Vec<_> = states.iter().map(|state| isa.dot(state, direction)).collect();
+        team.for_each_chunk(&mut directions[first * hidden..], hidden, |_, direction, _| {
+            let old = direction.to_vec();
             direction.fill(0.0);
-            states
+            vectors
                 .iter()
-                .zip(amounts)
-                .for_each(|(state, amount)| isa.add_scaled(direction, amount, state));
+                .for_each(|vector| isa.add_scaled(direction, isa.dot(vector, &old), vector));
         });
-        for index in 0..DIRECTIONS {
+        for index in first..first + count {
             let (earlier, direction) =
                 directions[..(index + 1) * hidden].split_at_mut(index * hidden);
             // The second pass mends the rounding errors of the first, and finds a dependent vector.
@@ -131,7 +146,6 @@ fn main_directions(isa: Isa, states: &[&[f32]], team: &Team) -> Vec<f32> {
             }
         }
     }
-    directions
 }
 
 /// The coefficients and the signs of up to a band of rows.
@@ -148,12 +162,11 @@ fn encode_band(
         coefficients.extend(scale.to_le_bytes());
         coefficients.extend(amounts.map(|amount| (amount / scale + 128.5) as u8));
 
-        // This scale makes the estimate unbiased for a state that points along the row, as the
-        // best token's does. RaBitQ uses the same.
+        // This is RaBitQ's scale, which makes the estimate unbiased.
         spare.clear();
         spare.extend(row.iter().map(|x| x.signum()));
         let scale = isa.dot(&row, &row) / isa.dot(&row, &spare).max(1e-20);
-        signs::pack_row(&mut band, index, scale, &row);
+        signs::pack_row(&mut band, index, SHRINKAGE * scale, &row);
     }
     (coefficients, band)
 }

@@ -1,6 +1,6 @@
 //! The sketch head: estimate every logit from about a bit a weight, then rescore the best.
 //!
-//! Hidden states have a few huge directions. Along those, each row of the head is kept at 8 bits;
+//! Hidden states have a few huge directions, and so have the rows. Along those, each row of the head is kept at 8 bits;
 //! of what remains, only the signs are kept.
 
 use citric_checkpoint::Config;

@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! check         2 u32              trials, misses
-//! directions    [32][hidden] f32   orthonormal: where hidden states are largest
-//! spreads       [32] f32           their size along each direction
+//! directions    [32][hidden] f32   orthonormal: where hidden states are largest, or rows
+//! spreads       [32] f32           the states' size along each direction
 //! balance       [hidden] f32       what is left of a state is divided by this, and of a row multiplied
 //! coefficients  [vocab] (f32, 32 u8)   each row along the directions, times the spreads, in 8 bits
 //! signs         bands              what is left of each row, balanced and rotated
@@ -18,7 +18,7 @@ use citric_kernels::signs::{self, BAND};
 use super::rotation::Rotation;
 
 /// Names the cached file. It must change whenever the format or the recipe does.
-pub const SKETCH_NAME: &str = "sketch1";
+pub const SKETCH_NAME: &str = "sketch2";
 
 pub const DIRECTIONS: usize = BLOCK;
 pub const COEFFICIENT_BYTES: usize = size_of::<f32>() + DIRECTIONS;
