@@ -57,13 +57,12 @@ impl Stepper {
 
         let spans: Vec<Span> = batch.iter().map(|sequence| sequence.span()).collect();
         self.backend.forward(team, &spans);
-        let advanced =
-            read_outputs(&mut *self.backend, team, &self.shape, &mut self.drafter, batch);
+        read_outputs(&mut *self.backend, team, &self.shape, &mut self.drafter, batch);
         self.scheduler.commit(&mut *self.backend);
 
         let elapsed = began.elapsed();
         if only_decodes {
-            self.costs.observe(streams, rows, advanced, elapsed.as_secs_f32());
+            self.costs.observe(streams, rows, elapsed.as_secs_f32());
         } else {
             self.costs.interrupt();
         }
@@ -127,14 +126,14 @@ impl Stepper {
     }
 }
 
-/// Hands each sequence of a step its outputs, and moves it on. Returns the positions gained.
+/// Hands each sequence of a step its outputs, and moves it on.
 fn read_outputs(
     backend: &mut dyn Backend,
     team: &Team,
     shape: &Shape,
     drafter: &mut Drafter,
     batch: Vec<&mut Sequence>,
-) -> usize {
+) {
     // All the rows of a head go through it together, since its weights are read once for all.
     let mut rows = [Vec::new(), Vec::new()];
     let mut first = 0;
@@ -152,7 +151,7 @@ fn read_outputs(
     let mut choices = [Head::Sketch, Head::Exact]
         .map(|head| head.choose(backend, team, shape, &rows[head as usize]).into_iter());
 
-    let (mut first, mut advanced) = (0, 0);
+    let mut first = 0;
     for sequence in batch {
         let (outputs, reaches_end) = (sequence.outputs(), sequence.reaches_end());
         let mut gained = sequence.rows - sequence.drafted;
@@ -170,8 +169,6 @@ fn read_outputs(
             }
         }
         sequence.computed += gained;
-        advanced += gained;
         first += outputs;
     }
-    advanced
 }

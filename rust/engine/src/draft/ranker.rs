@@ -5,6 +5,10 @@ use super::evidence::{Features, Nominee, PRIOR};
 
 const LEARNING_RATE: f32 = 0.01;
 
+/// A linear model grows too sure of a long match, while real copies break off about once in 15
+/// tokens. Without this bound, long drafts lose what the short ones gain.
+const HIGHEST_CHANCE: f32 = 0.93;
+
 pub(super) struct Ranker {
     weights: Features,
 }
@@ -19,7 +23,7 @@ impl Ranker {
     pub fn best(&self, nominees: &[Nominee]) -> Option<Guess> {
         let guesses = nominees.iter().zip(self.chances(nominees));
         let (nominee, chance) = guesses.max_by(|a, b| a.1.total_cmp(&b.1))?;
-        Some(Guess { token: nominee.token, chance })
+        Some(Guess { token: nominee.token, chance: chance.min(HIGHEST_CHANCE) })
     }
 
     /// One step of gradient descent on the log-loss of `token`.

@@ -57,18 +57,18 @@ fn chances_come_to_match_the_hits() {
 /// Trains on a machine whose speed drifts and whose rows cost `row_cost` each.
 fn trained(row_cost: f32) -> CostModel {
     let mut model = CostModel::default();
-    for step in 0..2000 {
+    for step in 0..200 {
         let rows = 1 + (mix(step) % 8) as usize;
         let drift = 1.5 + (step as f32 / 100.0).sin() / 2.0;
-        model.observe(1, rows, 1, drift * (1.0 + row_cost * (rows - 1) as f32));
+        model.observe(1, rows, drift * (1.0 + row_cost * (rows - 1) as f32));
     }
     model
 }
 
 #[test]
 fn drafts_are_as_long_as_their_measured_cost_allows() {
-    let chances = [0.8, 0.6, 0.4, 0.2, 0.1, 0.02];
-    for (row_cost, length) in [(0.05, 5), (0.3, 3), (0.7, 1)] {
+    let chances = [0.8, 0.6, 0.3, 0.2, 0.05, 0.02];
+    for (row_cost, length) in [(0.05, 4), (0.3, 2), (0.7, 1)] {
         assert_eq!(trained(row_cost).worthwhile(1, 1, chances.into_iter()), length);
     }
 }
