@@ -45,6 +45,13 @@ impl Checkpoint {
         Self::open_file(&file).map_err(|error| error.at(&file))
     }
 
+    /// Whether a bias or a norm's weights can make a few of a key's coordinates dwarf the rest.
+    pub fn has_uneven_keys(&self) -> bool {
+        self.stored.layers.iter().any(|layer| {
+            layer.key_norm.is_some() || layer.key.as_ref().is_some_and(|key| key.bias.is_some())
+        })
+    }
+
     fn open_file(path: &Path) -> Result<Self> {
         // The hub's cache has files with no extension.
         let is_gguf =

@@ -171,6 +171,12 @@ impl Tensor {
         }
     }
 
+    /// About the bytes that reading a row will touch, for a caller that prefetches.
+    pub fn bytes_near(&self, row: usize) -> &[u8] {
+        let len = self.bytes.len() / self.rows;
+        &self.bytes[row * len..][..len]
+    }
+
     /// Takes the tensor's pages out of the resident set. It can still be read.
     pub fn release(&self) {
         self.bytes.release();

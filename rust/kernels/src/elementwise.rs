@@ -184,11 +184,21 @@ pub(crate) fn exp<S: Simd>(s: S, x: S::F) -> S::F {
 /// The largest magnitude in `x`, or NaN if any value is not finite.
 #[inline(always)]
 pub(crate) fn max_magnitude<S: Simd>(s: S, x: &[f32]) -> f32 {
-    let (mut max, mut poison) = (s.splat(0.0), s.splat(0.0));
-    for chunk in x.chunks(S::LANES) {
-        let x = s.read(chunk);
-        max = s.max(max, s.abs(x));
-        poison = s.add(poison, s.sub(x, x));
+    let mut found = [(s.splat(0.0), s.splat(0.0)); 2];
+    let pairs = x.chunks_exact(2 * S::LANES);
+    for chunk in pairs.remainder().chunks(S::LANES) {
+        found[0] = note_magnitude(s, found[0], s.read(chunk));
     }
-    s.max_lanes(max) + s.sum_lanes(poison)
+    for pair in pairs {
+        for i in 0..2 {
+            found[i] = note_magnitude(s, found[i], s.read(&pair[i * S::LANES..]));
+        }
+    }
+    s.max_lanes(s.max(found[0].0, found[1].0)) + s.sum_lanes(s.add(found[0].1, found[1].1))
+}
+
+/// `poison` stays zero while all values are finite.
+#[inline(always)]
+fn note_magnitude<S: Simd>(s: S, (max, poison): (S::F, S::F), x: S::F) -> (S::F, S::F) {
+    (s.max(max, s.abs(x)), s.add(poison, s.sub(x, x)))
 }

@@ -1,8 +1,8 @@
 //! Choosing an instruction set at run time.
 
-use crate::arch::Scalar;
 #[cfg(target_arch = "x86_64")]
 use crate::arch::{Avx2, Avx512};
+use crate::arch::{Scalar, Simd};
 
 /// An instruction set that this CPU has. Holding one is the proof.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +81,12 @@ impl Isa {
             wanted: name.to_owned(),
             available: available.iter().map(|isa| isa.name()).collect::<Vec<_>>().join(", "),
         })
+    }
+
+    /// Hints that `bytes` will soon be read.
+    pub fn prefetch(self, bytes: &[u8]) {
+        let lines = bytes.iter().step_by(64).chain(bytes.last());
+        dispatch!(self, |s| lines.for_each(|byte| s.prefetch(byte)))
     }
 
     pub fn name(self) -> &'static str {

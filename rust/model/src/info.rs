@@ -64,7 +64,7 @@ impl Info {
             isa: options.isa.name(),
             head: if head.sketch { "sketch" } else { "exact" },
             head_reason: head.reason,
-            kv: match options.cache_type() {
+            kv: match options.cache_type(checkpoint) {
                 CacheType::F32 => "f32",
                 CacheType::F16 => "f16",
                 CacheType::Int8 => "int8",

@@ -28,7 +28,7 @@ impl Model {
         let mut exact = ExactHead::new(weights.head.clone(), config, options, team)?;
         let (weights, arena) = matrix::lay_out(weights, options, team, progress)?;
         let sizes = Sizes { matrices: arena.len(), head: exact.bytes() };
-        let mut transformer = Transformer::new(config, weights, arena, options, team);
+        let mut transformer = Transformer::new(checkpoint, weights, arena, options, team);
 
         let (sketch, reason) = match options.reason_for_exact_head(config)? {
             Some(reason) => (None, reason.to_owned()),

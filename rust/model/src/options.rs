@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use citric_checkpoint::{Config, Precision};
+use citric_checkpoint::{Checkpoint, Config, Precision};
 use citric_kernels::attention::CacheType;
 use citric_kernels::{Isa, Rounding, signs};
 
@@ -50,11 +50,13 @@ impl Options<'_> {
         }
     }
 
-    pub(crate) fn cache_type(&self) -> CacheType {
+    /// An int8 key has one scale, so it suits only keys whose coordinates are alike in size.
+    pub(crate) fn cache_type(&self, checkpoint: &Checkpoint) -> CacheType {
         match self.kv {
-            KvChoice::Int8 => CacheType::Int8,
             KvChoice::Auto if self.is_reference() => CacheType::F32,
-            KvChoice::Auto | KvChoice::F16 => CacheType::F16,
+            KvChoice::Auto if checkpoint.has_uneven_keys() => CacheType::F16,
+            KvChoice::Auto | KvChoice::Int8 => CacheType::Int8,
+            KvChoice::F16 => CacheType::F16,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use citric_checkpoint::{Config, Layer, PerLayerGate, PerLayerInputs, Weights};
+use citric_checkpoint::{Checkpoint, Config, Layer, PerLayerGate, PerLayerInputs, Weights};
 use citric_kernels::{Activation, Isa};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
@@ -44,17 +44,18 @@ struct Buffers {
 
 impl Transformer {
     pub fn new(
-        config: &Config,
+        checkpoint: &Checkpoint,
         weights: Weights<Matrix>,
         arena: HugeBuffer,
         options: &Options,
         team: &Team,
     ) -> Self {
+        let config = checkpoint.config();
         let rounded = Rounded::new(options.isa, options.rounding(config), team.threads());
         let [x, delta, projected, inner, layer_inputs] = Default::default();
         Self {
             config: config.clone(),
-            cache: Cache::new(config, options.isa, options.cache_type()),
+            cache: Cache::new(config, options.isa, options.cache_type(checkpoint)),
             isa: options.isa,
             weights,
             arena,

@@ -123,19 +123,20 @@ impl Layout {
 
     /// Writes `coded` as row `row` into the bytes of that row's panel.
     pub fn pack_codes(&self, row: usize, coded: &CodedRow, panel: &mut [u8]) {
-        let (format, cols, lane) =
-            (self.format.expect("the matrix has codes"), self.cols, row % self.lanes);
+        let (format, cols) = (self.format.expect("the matrix has codes"), self.cols);
         dispatch!(self.isa, |s| with_shape!(s, format, cols, |shape| shape
-            .pack(coded, lane, panel)))
+            .pack(s, coded, row, panel)))
     }
 
     /// Writes `weights` as row `row` into the bytes of that row's panel.
     pub fn pack_floats(&self, row: usize, weights: &[f32], panel: &mut [u8]) {
         assert!(self.format.is_none() && weights.len() == self.cols);
-        let mut lane = Lane { bytes: panel, lane: row % self.lanes, lanes: self.lanes };
-        for (col, weight) in weights.iter().enumerate() {
-            lane.put(col, weight.to_ne_bytes());
-        }
+        dispatch!(self.isa, |s| {
+            let mut lane = Lane { bytes: panel, lane: row % lanes(s), s };
+            for (col, weight) in weights.iter().enumerate() {
+                lane.put(col, weight.to_ne_bytes());
+            }
+        })
     }
 
     /// Packs a whole coded matrix on this thread. `read(row, coded)` supplies each row.

@@ -66,18 +66,24 @@ impl<S: Simd, C: Codes<S>, K: Scales> Shape<S, C, K> {
 
     /// Writes `row` into its lane of `panel`.
     #[inline(always)]
-    pub fn pack(self, row: &CodedRow, lane: usize, panel: &mut [u8]) {
-        let lanes = S::LANES;
+    pub fn pack(self, s: S, row: &CodedRow, row_index: usize, panel: &mut [u8]) {
+        let (lanes, lane) = (S::LANES, row_index % S::LANES);
         let (header, units) = panel.split_at_mut(self.header_bytes());
         for (group, bytes) in header.chunks_exact_mut((K::GROUP_BYTES * lanes).max(1)).enumerate() {
-            K::pack_group(row, group, Lane { bytes, lane, lanes });
+            K::pack_group(row, group, Lane { bytes, lane, s });
         }
-        let codes = row.codes.chunks(C::UNIT_BLOCKS * BLOCK);
-        for (unit, (bytes, codes)) in units.chunks_mut(Self::UNIT_BYTES).zip(codes).enumerate() {
+        // Whole units come first and apart, so that their loops have constant bounds.
+        let mut units = units.chunks_exact_mut(Self::UNIT_BYTES);
+        let mut codes = row.codes.chunks_exact(C::UNIT_BLOCKS * BLOCK);
+        for (unit, (bytes, codes)) in (&mut units).zip(&mut codes).enumerate() {
             let (scales, words) = bytes.split_at_mut(K::BLOCK_BYTES * lanes);
-            K::pack_block(row, unit, Lane { bytes: scales, lane, lanes });
-            let mut words = Lane { bytes: words, lane, lanes };
+            K::pack_block(row, unit, Lane { bytes: scales, lane, s });
+            let mut words = Lane { bytes: words, lane, s };
             C::pack(codes, |index, word| words.put(index, word.to_le_bytes()));
+        }
+        if !codes.remainder().is_empty() {
+            let mut words = Lane { bytes: units.into_remainder(), lane, s };
+            C::pack(codes.remainder(), |index, word| words.put(index, word.to_le_bytes()));
         }
     }
 

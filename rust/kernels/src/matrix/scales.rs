@@ -3,7 +3,7 @@
 use citric_formats::CodedRow;
 use half::f16;
 
-use crate::arch::Simd;
+use crate::arch::{MAX_LANES, Simd};
 
 /// How a block's two vectors of scales, `[a, b]`, turn its codes into weights.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,22 +29,25 @@ impl Rule {
 }
 
 /// One row's place in a run of vectors.
-pub struct Lane<'a> {
+pub struct Lane<'a, S> {
+    pub s: S,
     pub bytes: &'a mut [u8],
     pub lane: usize,
-    pub lanes: usize,
 }
 
-impl Lane<'_> {
+impl<S: Simd> Lane<'_, S> {
     /// Writes this row's element of a vector of `N`-byte elements.
     #[inline(always)]
     pub fn put<const N: usize>(&mut self, vector: usize, element: [u8; N]) {
-        self.bytes[(vector * self.lanes + self.lane) * N..][..N].copy_from_slice(&element);
+        self.bytes[(vector * S::LANES + self.lane) * N..][..N].copy_from_slice(&element);
     }
 
     #[inline(always)]
     fn put_f16(&mut self, vector: usize, value: f32) {
-        self.put(vector, f16::from_f32(value).to_ne_bytes());
+        let mut halves = [f16::ZERO; MAX_LANES];
+        // SAFETY: no backend has more lanes than that.
+        unsafe { self.s.store_f16(halves.as_mut_ptr(), self.s.splat(value)) };
+        self.put(vector, halves[0].to_ne_bytes());
     }
 }
 
@@ -55,9 +58,9 @@ pub trait Scales {
     /// Bytes that a row has in front of each block's codes.
     const BLOCK_BYTES: usize;
 
-    fn pack_group(_row: &CodedRow, _group: usize, _to: Lane) {}
+    fn pack_group(_row: &CodedRow, _group: usize, _to: Lane<impl Simd>) {}
 
-    fn pack_block(_row: &CodedRow, _block: usize, _to: Lane) {}
+    fn pack_block(_row: &CodedRow, _block: usize, _to: Lane<impl Simd>) {}
 
     /// # Safety
     /// The pointers lead to what was packed for a group and for a block of it.
@@ -73,7 +76,7 @@ impl Scales for PerGroup {
     const BLOCK_BYTES: usize = 0;
 
     #[inline(always)]
-    fn pack_group(row: &CodedRow, group: usize, mut to: Lane) {
+    fn pack_group(row: &CodedRow, group: usize, mut to: Lane<impl Simd>) {
         to.put(0, row.scales[group].to_ne_bytes());
     }
 
@@ -93,7 +96,7 @@ impl Scales for PerBlock {
     const BLOCK_BYTES: usize = 2;
 
     #[inline(always)]
-    fn pack_block(row: &CodedRow, block: usize, mut to: Lane) {
+    fn pack_block(row: &CodedRow, block: usize, mut to: Lane<impl Simd>) {
         to.put_f16(0, row.scales[block]);
     }
 
@@ -114,13 +117,13 @@ impl<const AFFINE: bool> Scales for TwoLevel<AFFINE> {
     const BLOCK_BYTES: usize = 2;
 
     #[inline(always)]
-    fn pack_group(row: &CodedRow, group: usize, mut to: Lane) {
+    fn pack_group(row: &CodedRow, group: usize, mut to: Lane<impl Simd>) {
         to.put_f16(0, row.scales[group]);
         to.put_f16(1, if AFFINE { -row.mins[group] } else { row.scales[group] });
     }
 
     #[inline(always)]
-    fn pack_block(row: &CodedRow, block: usize, mut to: Lane) {
+    fn pack_block(row: &CodedRow, block: usize, mut to: Lane<impl Simd>) {
         let [a, b] = match AFFINE {
             true => [row.sub_scales[block], row.sub_mins[block]],
             false => [row.sub_scales[2 * block], row.sub_scales[2 * block + 1]],

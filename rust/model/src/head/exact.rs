@@ -11,6 +11,9 @@ use crate::ops::{Workspace, fill_strips};
 use crate::rows::{Rounded, Rows};
 use crate::{Error, Options, matrix};
 
+/// Candidates lie far apart, where the CPU cannot guess them.
+const PREFETCHED_ROWS: usize = 3;
+
 pub struct ExactHead {
     pub(super) isa: Isa,
     /// Row by row in the file, which suits rescoring.
@@ -108,7 +111,12 @@ impl ExactHead {
     pub(super) fn rescore(&self, input: Inputs, candidates: &mut [Candidate], worker: usize) {
         let mut gathered = self.gathered.get(worker);
         let Gathered { layout, bytes, row } = gathered.as_mut().expect("a sketched head has codes");
+        let prefetch = |candidate: &Candidate| {
+            self.isa.prefetch(self.tensor.bytes_near(candidate.token as usize))
+        };
+        candidates.iter().take(PREFETCHED_ROWS).for_each(prefetch);
         layout.pack_with(bytes, row, |index, row| {
+            candidates.get(index + PREFETCHED_ROWS).inspect(|&candidate| prefetch(candidate));
             if let Some(candidate) = candidates.get(index) {
                 self.tensor.read_codes(candidate.token as usize, row);
             }

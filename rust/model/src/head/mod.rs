@@ -3,6 +3,7 @@
 mod build;
 mod exact;
 mod rotation;
+mod selection;
 mod sketch;
 mod stored;
 

@@ -10,6 +10,7 @@ use citric_kernels::signs::{self, BAND, Tables};
 use citric_kernels::{Inputs, Isa, Rounding};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
+use super::selection::{Selection, first};
 use super::stored::{Basis, COEFFICIENT_BYTES, Check, DIRECTIONS, Stored};
 use super::{Candidate, ExactHead, Query};
 use crate::ops::Workspace;
@@ -26,10 +27,6 @@ const OPTIMISM: f32 = 1.0;
 /// Rows that a worker scores at a time. They stay in the cache for all queries.
 const CHUNK: usize = 8 * BAND;
 
-/// The cut-off is the score of this rank in an even sample of the scores. The shortlist's length
-/// then varies by about an eighth, and no pass over all scores is serial.
-const SAMPLE_RANK: usize = 64;
-
 pub struct SketchHead {
     isa: Isa,
     vocab: usize,
@@ -44,7 +41,7 @@ pub struct SketchHead {
     /// Each query's coefficients, rounded.
     amounts: Rows,
     scores: Rows,
-    shortlists: Vec<Vec<Candidate>>,
+    selection: Selection,
 }
 
 /// A hidden state, ready for both stages.
@@ -53,7 +50,6 @@ struct Prepared {
     rounded: Vec<f32>,
     amounts: [f32; DIRECTIONS],
     tables: Tables,
-    cutoff: f32,
     spare: [Vec<f32>; 2],
 }
 
@@ -100,7 +96,7 @@ impl SketchHead {
             queries: Vec::new(),
             amounts: Rows::default(),
             scores: Rows::default(),
-            shortlists: Vec::new(),
+            selection: Selection::default(),
         })
     }
 
@@ -117,18 +113,14 @@ impl SketchHead {
         profile: &mut Profile,
     ) -> &mut [Vec<Candidate>] {
         profile.start(team);
-        if self.queries.len() < queries.len() {
-            self.queries.resize_with(queries.len(), Prepared::default);
-            self.shortlists.resize_with(queries.len(), Vec::new);
-        }
         self.prepare(team, hidden, queries);
         profile.lap(team, "sketch: query");
         self.score(team, hidden.width());
         profile.lap(team, "sketch: scan");
-        self.select(team, queries);
+        let shortlists =
+            self.selection.select(team, &self.scores, self.vocab, self.candidates, queries);
         profile.lap(team, "sketch: selection");
 
-        let shortlists = &mut self.shortlists[..queries.len()];
         let mut strips = Vec::new();
         for (shortlist, query) in shortlists.iter_mut().zip(&self.queries) {
             let input = Inputs::new(&query.rounded, hidden.width(), Rounding::Blocks);
@@ -143,7 +135,7 @@ impl SketchHead {
 
     fn prepare(&mut self, team: &Team, hidden: &Rows, queries: &[Query]) {
         let isa = self.isa;
-        team.for_each_mut(&mut self.queries[..queries.len()], |index, query, _| {
+        team.for_each_mut(first(&mut self.queries, queries.len()), |index, query, _| {
             let (state, [rest, spare]) = (&hidden[queries[index].output], &mut query.spare);
             query.rounded.resize(Rounding::Blocks.row_words(state.len()), 0.0);
             isa.round(Rounding::Blocks, state, &mut query.rounded);
@@ -177,45 +169,6 @@ impl SketchHead {
             let bands = &signs[tokens.start / BAND * band..tokens.end / BAND * band];
             for query in tile.rows() {
                 self.isa.add_sign_products(bands, &self.queries[query].tables, tile.row(query));
-            }
-        });
-    }
-
-    fn select(&mut self, team: &Team, queries: &[Query]) {
-        let (vocab, scores) = (self.vocab, &self.scores);
-        team.for_each_mut(&mut self.queries[..queries.len()], |index, query, _| {
-            let wanted = self.candidates.saturating_add(queries[index].include.len());
-            // An odd stride does not fall into step with the patterns of a vocabulary.
-            let (stride, sample) = ((wanted / SAMPLE_RANK) | 1, &mut query.spare[0]);
-            sample.clear();
-            sample.extend(scores[index][..vocab].iter().step_by(stride));
-            query.cutoff = match wanted < vocab {
-                true => {
-                    *sample.select_nth_unstable_by((wanted - 1) / stride, |a, b| b.total_cmp(a)).1
-                }
-                false => f32::NEG_INFINITY,
-            };
-        });
-        team.for_each_mut(&mut self.shortlists[..queries.len()], |index, shortlist, _| {
-            let cutoff = self.queries[index].cutoff;
-            let listed = |token: u32| Candidate { token, logit: 0.0 };
-            shortlist.clear();
-            for (first, scores) in (0..).step_by(32).zip(scores[index][..vocab].chunks(32)) {
-                // NaN is listed, so that a broken model shows in the logits.
-                let is_out = |score: &f32| *score < cutoff;
-                if !scores.iter().fold(true, |all, score| all & is_out(score)) {
-                    shortlist.extend(
-                        (first..)
-                            .zip(scores)
-                            .filter(|(_, score)| !is_out(score))
-                            .map(|(token, _)| listed(token)),
-                    );
-                }
-            }
-            if !queries[index].include.is_empty() {
-                shortlist.extend(queries[index].include.iter().copied().map(listed));
-                shortlist.sort_by_key(|candidate| candidate.token);
-                shortlist.dedup_by_key(|candidate| candidate.token);
             }
         });
     }
