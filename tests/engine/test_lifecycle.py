@@ -46,7 +46,8 @@ def test_cancelling_frees_a_request_and_leaves_the_others_alone(load, text):
     last.cancel()
     doomed.clear()
     assert (last.result().token_ids, last.result().finish_reason) == ([], "cancelled")
-    assert engine.usage()["running"] + engine.usage()["waiting"] <= 2
+    usage = engine.usage()
+    assert usage["running"] + usage["waiting"] <= 1
     assert survivor.result().token_ids == expected
     assert engine.usage()["kv_bytes"] == 0
 

@@ -191,6 +191,7 @@ impl Scheduler {
             return;
         };
         self.cache.release(backend, &mut sequence.table);
+        sequence.furthest = sequence.furthest.max(sequence.computed);
         sequence.computed = 0;
         self.preemptions += 1;
         let place = self.waiting.partition_point(|other| other.ticket < sequence.ticket);

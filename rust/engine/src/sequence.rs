@@ -18,6 +18,8 @@ pub(crate) struct Sequence {
     pub tokens: Vec<u32>,
     /// Leading tokens whose keys and values are in the cache.
     pub computed: usize,
+    /// How far it had come before it was preempted. Those outputs have been read already.
+    pub furthest: usize,
     /// Tokens that the current step computes.
     pub rows: usize,
     /// How many of those rows are a draft.
@@ -28,7 +30,7 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     pub fn new(tokens: Vec<u32>, table: PageTable, job: Job) -> Self {
-        Self { ticket: 0, tokens, computed: 0, rows: 0, drafted: 0, table, job }
+        Self { ticket: 0, tokens, computed: 0, furthest: 0, rows: 0, drafted: 0, table, job }
     }
 
     /// Tokens that are known but not computed.
@@ -59,7 +61,9 @@ impl Sequence {
     /// The rows of the current step that go through the head.
     pub fn outputs(&self) -> usize {
         match self.job {
-            Job::Evaluate(_) => self.rows,
+            Job::Evaluate(_) => {
+                (self.computed + self.rows).saturating_sub(self.furthest).min(self.rows)
+            }
             Job::Generate(_) if self.reaches_end() => 1 + self.drafted,
             Job::Generate(_) => 0,
         }

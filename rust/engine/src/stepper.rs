@@ -163,8 +163,11 @@ fn read_outputs(
             }
             Job::Generate(_) => {}
             Job::Evaluate(evaluation) => {
-                let chunk =
-                    Chunk { shape, outputs: first..first + outputs, position: sequence.computed };
+                let chunk = Chunk {
+                    shape,
+                    outputs: first..first + outputs,
+                    position: sequence.computed + sequence.rows - outputs,
+                };
                 evaluation.read(backend, team, chunk, reaches_end);
             }
         }

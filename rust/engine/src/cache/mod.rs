@@ -138,11 +138,12 @@ impl KvCache {
                 *page = page.map(|id| self.store.publish(backend, index, id, key));
             }
             let group = self.budget().groups[index];
-            for block in visible_from(&group, old).start..visible_from(&group, new).start {
+            let passed = visible_from(&group, old).start..visible_from(&group, new).start;
+            for (page, block) in pages[passed.clone()].iter_mut().zip(passed) {
                 let mut windows = table.branches.iter().map(|&branch| visible_from(&group, branch));
                 let near_branch = windows.any(|window| window.contains(&block));
                 let worth = if near_branch { Worth::Prefix } else { Worth::Spare };
-                if let Some(id) = pages[block].take() {
+                if let Some(id) = page.take() {
                     self.store.release(backend, index, id, worth);
                 }
             }

@@ -3,7 +3,7 @@
 use citric_engine::{Error, Params, Settings};
 
 use crate::fake::{Fake, VOCAB, text};
-use crate::{GLOBAL, MIXED, plain, usage};
+use crate::{GLOBAL, MIXED, plain, usage, with_pages};
 
 #[test]
 fn logits_scores_and_log_probabilities_agree() {
@@ -22,6 +22,20 @@ fn logits_scores_and_log_probabilities_agree() {
     }
     assert_eq!(score[39..], Vec::from_iter(reply.logprobs.iter().map(|logprobs| logprobs.chosen)));
     assert!(engine.score(vec![1]).unwrap().get().unwrap().is_empty());
+}
+
+#[test]
+fn a_preempted_evaluation_reads_each_position_once() {
+    let expected = Fake::new(GLOBAL).start(Settings::default()).score(text(1, 250)).unwrap().get();
+    let mut fake = Fake::new(GLOBAL);
+    let gate = fake.gate();
+    let engine = fake.start(Settings { step_tokens: 3, ..with_pages(10) });
+    let _older = engine.submit(text(0, 3), plain(300)).unwrap();
+    gate.hold();
+    let score = engine.score(text(1, 250)).unwrap();
+    drop(gate);
+    assert_eq!(score.get(), expected);
+    assert_eq!(usage(&engine).preemptions, 1);
 }
 
 #[test]
