@@ -111,6 +111,20 @@ def test_chat_keeps_its_history_until_cleared(citric, model, calls):
     ]
 
 
+def test_ctrl_c_drops_the_turn_and_the_chat_goes_on(citric, model, calls, monkeypatch):
+    stream = citric_rs.LLM.stream
+
+    def interrupted(llm, prompt, **params):
+        for chunk in stream(llm, prompt, **params):
+            yield chunk
+            if prompt[-1] == user("one"):
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(citric_rs.LLM, "stream", interrupted)
+    assert citric("-m", model, "-i", stdin="one\ntwo\n").stdout == "x\nxyz\n"
+    assert calls[1][0] == [user("two")]
+
+
 def test_chat_outlives_a_turn_that_does_not_fit(citric, model):
     result = citric("-m", model, "-i", "--context", 64, stdin="q" * 100 + "\nhi\n")
     assert "/clear to start afresh" in result.stderr
@@ -126,6 +140,7 @@ def test_chat_outlives_a_turn_that_does_not_fit(citric, model):
         (["--top-p", 7, "hi"], None, 1, "top_p"),
         (["--context", 4, "hello there"], None, 1, "context"),
         (["--logit-bias", "[1]", "hi"], None, 2, "JSON object"),
+        (["--logit-bias", '{"x": 1}', "hi"], None, 2, "token ids"),
         (["--fast", "--head", "exact", "hi"], None, 2, "--fast"),
         (["--check", "hi"], None, 2, "no prompt"),
     ],

@@ -40,7 +40,7 @@ class ModelChoice:
 def _byte_count(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())
     if match is None:
-        raise ValueError(f"{text!r} is no size; write one like 500MB or 2GiB")
+        raise click.BadParameter(f"{text!r} is no size; write one like 500MB or 2GiB")
     power = "KMGT".index(match[2]) + 1 if match[2] else 0
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 

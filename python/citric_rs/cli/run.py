@@ -23,7 +23,7 @@ _PIPE_WAIT_SECONDS = 1.0
 
 def _draft_length(text: str) -> int | str:
     if text != "auto" and not text.isdecimal():
-        raise ValueError(f"{text!r} is neither auto nor a number of tokens")
+        raise click.BadParameter(f"{text!r} is neither auto nor a number of tokens")
     return text if text == "auto" else int(text)
 
 
@@ -31,11 +31,14 @@ def _json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(value := json.loads(text), dict):
             return value
-    raise ValueError(f"{text!r} is not a JSON object")
+    raise click.BadParameter(f"{text!r} is not a JSON object")
 
 
 def _biases(text: str) -> dict[int, float]:
-    return {int(token): bias for token, bias in _json_object(text).items()}
+    biases = _json_object(text)
+    if not all(token.isdecimal() for token in biases):
+        raise click.BadParameter(f"the keys of {text} must be token ids")
+    return {int(token): bias for token, bias in biases.items()}
 
 
 def _parameter(*flags: str, **settings: Any) -> Callable[[Callback], Callback]:
