@@ -25,7 +25,8 @@ impl Model {
         }
 
         let weights = checkpoint.weights(options.weights, &options.cache_dir, team, progress)?;
-        let mut exact = ExactHead::new(weights.head.clone(), config, options, team)?;
+        let head_file = weights.head.clone();
+        let mut exact = ExactHead::new(head_file.clone(), config, options, team)?;
         let (weights, arena) = matrix::lay_out(weights, options, team, progress)?;
         let sizes = Sizes { matrices: arena.len(), head: exact.bytes() };
         let mut transformer = Transformer::new(checkpoint, weights, arena, options, team);
@@ -58,6 +59,8 @@ impl Model {
             Some(_) => exact.put_away(),
             None => exact.lay_out(team)?,
         }
+        // Building a sketch reads the head's file again, even if the sketch is then turned down.
+        head_file.release();
 
         let info =
             Info::new(checkpoint, options, sizes, Verdict { sketch: sketch.is_some(), reason })?;
