@@ -78,7 +78,11 @@ def main() -> None:
     for model in arguments.models:
         with citric_rs.load(model, head="sketch") as llm:
             print(f"{model}: {llm.info.head_reason}")
-            kinds = {"chat": chat(llm, questions), "code": code(llm), "foreign": foreign(llm, questions)}
+            kinds = {
+                "chat": chat(llm, questions),
+                "code": code(llm),
+                "foreign": foreign(llm, questions),
+            }
             for kind, texts in kinds.items():
                 found = compare(llm, texts, arguments.positions)
                 print(

@@ -29,7 +29,7 @@ pub(crate) struct Block {
     pub sum: f32,
     /// Minus the sum of the values, as [`Simd::dot`] keeps sums.
     pub negated_sum: u32,
-    pub negated_half_sums: [u32; 2],
+    pub negated_first_half: u32,
 }
 
 impl Block {
@@ -127,43 +127,52 @@ pub(crate) fn int8_factor(magnitude: f32, floor: f32) -> f32 {
 #[inline(always)]
 fn round_blocks<S: Simd>(s: S, x: &[f32], factor: Option<f32>, blocks: &mut [Block]) -> f32 {
     let (whole, rest) = x.as_chunks::<BLOCK>();
-    let mut total = 0.0;
-    for (x, block) in whole.iter().zip(&mut *blocks) {
-        total += round_block(s, x, factor, block);
-    }
+    let (whole_blocks, last) = blocks.split_at_mut(whole.len());
+    round_values(s, whole, factor, whole_blocks);
     if !rest.is_empty() {
         let mut padded = [0.0; BLOCK];
         padded[..rest.len()].copy_from_slice(rest);
-        total += round_block(s, &padded, factor, &mut blocks[whole.len()]);
+        round_values(s, &[padded], factor, last);
     }
-    total
+    let mut total = 0;
+    for block in blocks {
+        total += add_sums(s, block);
+    }
+    total as f32
 }
 
+/// Sets the blocks' values and scales. Short passes let the CPU overlap many blocks: done one by
+/// one, they take three times as long on Zen 3.
 #[inline(always)]
-fn round_block<S: Simd>(s: S, x: &[f32; BLOCK], factor: Option<f32>, block: &mut Block) -> f32 {
-    let factor = match factor {
-        Some(factor) => factor,
-        None => int8_factor(max_magnitude(s, x), TINY),
-    };
-    for at in (0..BLOCK).step_by(S::LANES) {
-        let rounded = s.round(s.mul(s.read(&x[at..]), s.splat(factor)));
-        // SAFETY: a block is a whole number of vectors, and `at` starts one of them.
-        unsafe { s.store_i8(block.values.as_mut_ptr().add(at), rounded) };
+fn round_values<S: Simd>(s: S, x: &[[f32; BLOCK]], factor: Option<f32>, blocks: &mut [Block]) {
+    for (x, block) in x.iter().zip(&mut *blocks) {
+        block.scale = match factor {
+            Some(factor) => factor,
+            None => int8_factor(max_magnitude(s, x), TINY),
+        };
     }
-    let (ones, mut halves) = (s.splat_word(0x0101_0101), [s.splat_word(0); 2]);
+    for (x, block) in x.iter().zip(blocks) {
+        for vector in 0..BLOCK / S::LANES {
+            let scaled = s.mul(s.read(&x[vector * S::LANES..]), s.splat(block.scale));
+            // SAFETY: a block is a whole number of vectors.
+            unsafe { s.store_i8(block.values.as_mut_ptr().add(vector * S::LANES), scaled) };
+        }
+        block.scale = block.scale.recip();
+    }
+}
+
+/// Sets a block's sums, and returns that of its values.
+#[inline(always)]
+fn add_sums<S: Simd>(s: S, block: &mut Block) -> i32 {
+    let (ones, mut sums) = (s.splat_word(0x0101_0101), s.splat_word(0));
     for quad in 0..BLOCK / 4 {
-        halves[quad / 4] = s.dot(halves[quad / 4], ones, s.splat_word(block.quad(quad)));
+        if quad == BLOCK / 8 {
+            block.negated_first_half = s.first_word(s.scale_sums(sums, -1));
+        }
+        sums = s.dot(sums, ones, s.splat_word(block.quad(quad)));
     }
-    let mut whole = halves[0];
-    for quad in BLOCK / 8..BLOCK / 4 {
-        whole = s.dot(whole, ones, s.splat_word(block.quad(quad)));
-    }
-    block.negated_sum = s.first_word(s.scale_sums(whole, -1));
-    for half in 0..2 {
-        block.negated_half_sums[half] = s.first_word(s.scale_sums(halves[half], -1));
-    }
-    let sum = s.first_word(s.widen(whole)) as i32 as f32;
-    block.scale = 1.0 / factor;
-    block.sum = sum * block.scale;
+    block.negated_sum = s.first_word(s.scale_sums(sums, -1));
+    let sum = s.first_word(s.widen(sums)) as i32;
+    block.sum = sum as f32 * block.scale;
     sum
 }

@@ -73,57 +73,92 @@ impl Tables {
 }
 
 impl Isa {
-    /// Adds to `scores` the product of each row of `bands` with a query.
-    pub fn add_sign_products(self, bands: &[u8], tables: &Tables, scores: &mut [f32]) {
-        let stride = band_bytes(tables.blocks.len() * BLOCK);
-        assert!(scores.len().is_multiple_of(BAND) && bands.len() == scores.len() / BAND * stride);
-        dispatch!(self, |s| for (band, scores) in
-            bands.chunks_exact(stride).zip(scores.as_chunks_mut().0)
-        {
-            add_band(s, band, tables, scores);
+    /// Adds the product of each row of `bands` with each query to `scores`, `[query][row]`.
+    pub fn add_sign_products(self, bands: &[u8], queries: &[Tables], scores: &mut [f32]) {
+        let Some(blocks) = queries.first().map(|tables| tables.blocks.len()) else { return };
+        let stride = band_bytes(blocks * BLOCK);
+        let rows = bands.len() / stride * BAND;
+        assert!(
+            scores.len() == queries.len() * rows
+                && queries.iter().all(|query| query.blocks.len() == blocks)
+        );
+        dispatch!(self, |s| for (index, band) in bands.chunks_exact(stride).enumerate() {
+            let (fours, rest) = queries.as_chunks::<4>();
+            for (four, queries) in fours.iter().enumerate() {
+                add_band(s, band, queries, &mut scores[4 * four * rows + index * BAND..], rows);
+            }
+            for (query, tables) in (4 * fours.len()..).zip(rest) {
+                add_band(
+                    s,
+                    band,
+                    std::array::from_ref(tables),
+                    &mut scores[query * rows + index * BAND..],
+                    rows,
+                );
+            }
         })
     }
 }
 
+/// Scores one band for `Q` queries, which share the work of splitting its bytes.
 #[inline(always)]
-fn add_band<S: Simd>(s: S, band: &[u8], tables: &Tables, scores: &mut [f32; BAND]) {
+fn add_band<S: Simd, const Q: usize>(
+    s: S,
+    band: &[u8],
+    queries: &[Tables; Q],
+    scores: &mut [f32],
+    stride: usize,
+) {
     const MOST_VECTORS: usize = 4;
     const PREFETCH: usize = 2048;
     let (vectors, vector_bytes) = (BAND / 4 / S::LANES, 4 * S::LANES);
     let (scales, lines) = band.split_at(SCALE_BYTES);
     let (nibbles, bytes, halves) =
         (s.splat_word(0x0f0f_0f0f), s.splat_word(0x00ff_00ff), s.splat_word(0xffff));
+    let blocks = lines.as_chunks::<BLOCK_BYTES>().0;
+    let tables = queries.each_ref().map(|query| &query.blocks[..blocks.len()]);
 
     // The sums of each word's even bytes and of its odd bytes, in 16 bits each.
-    let mut sums = [[s.splat_word(0); 2]; MOST_VECTORS];
-    for (lines, tables) in lines.as_chunks::<BLOCK_BYTES>().0.iter().zip(&tables.blocks) {
-        let mut entries = [s.splat_word(0); MOST_VECTORS];
-        for line in 0..4 {
-            s.prefetch(lines.as_ptr().wrapping_add(line * BAND + PREFETCH));
+    let mut sums = [[[s.splat_word(0); 2]; MOST_VECTORS]; Q];
+    for (block, lines) in blocks.iter().enumerate() {
+        let mut entries = [[s.splat_word(0); MOST_VECTORS]; Q];
+        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let (line, mut indices) = (lines[quad / 2 * BAND..].as_ptr(), [nibbles; MOST_VECTORS]);
+            if quad.is_multiple_of(2) {
+                s.prefetch(line.wrapping_add(PREFETCH));
+            }
             for v in 0..vectors {
-                // SAFETY: the block has four lines of `vectors` vectors.
-                let signs =
-                    unsafe { s.load_words(lines.as_ptr().add(line * BAND + v * vector_bytes)) };
-                let low = s.look_up(&tables[2 * line], s.and(signs, nibbles));
-                let high =
-                    s.look_up(&tables[2 * line + 1], s.and(s.shift_right(signs, 4), nibbles));
-                entries[v] = s.add_words(entries[v], s.add_words(low, high));
+                // SAFETY: a line is `vectors` vectors long.
+                let signs = unsafe { s.load_words(line.add(v * vector_bytes)) };
+                indices[v] = s.and(s.shift_right(signs, 4 * (quad as u32 % 2)), nibbles);
+            }
+            for q in 0..Q {
+                for v in 0..vectors {
+                    entries[q][v] = s.add_entries(entries[q][v], &tables[q][block][quad], indices[v]);
+                }
+            }
+        });
+        for q in 0..Q {
+            for v in 0..vectors {
+                let [even, odd] = &mut sums[q][v];
+                *even = s.add_words(*even, s.and(entries[q][v], bytes));
+                *odd = s.add_words(*odd, s.and(s.shift_right(entries[q][v], 8), bytes));
             }
         }
-        for v in 0..vectors {
-            sums[v][0] = s.add_words(sums[v][0], s.and(entries[v], bytes));
-            sums[v][1] = s.add_words(sums[v][1], s.and(s.shift_right(entries[v], 8), bytes));
-        }
     }
-    for v in 0..vectors {
-        for byte in 0..4 {
-            let sum = s.and(s.shift_right(sums[v][byte % 2], 16 * (byte as u32 / 2)), halves);
-            let dot = s.mul_add(s.to_float(sum), s.splat(tables.step), s.splat(tables.offset));
-            let row = 16 * byte + v * S::LANES;
-            // SAFETY: the vector from `row` on lies within the band's 64 scales.
-            let scale = unsafe { s.load(scales.as_ptr().cast::<f32>().add(row)) };
-            let score = s.mul_add(dot, scale, s.read(&scores[row..]));
-            s.write(&mut scores[row..], score);
+    for (q, query) in queries.iter().enumerate() {
+        let scores = &mut scores[q * stride..][..BAND];
+        for v in 0..vectors {
+            for byte in 0..4 {
+                let sum =
+                    s.and(s.shift_right(sums[q][v][byte % 2], 16 * (byte as u32 / 2)), halves);
+                let dot = s.mul_add(s.to_float(sum), s.splat(query.step), s.splat(query.offset));
+                let row = 16 * byte + v * S::LANES;
+                // SAFETY: the vector from `row` on lies within the band's 64 scales.
+                let scale = unsafe { s.load(scales.as_ptr().cast::<f32>().add(row)) };
+                let score = s.mul_add(dot, scale, s.read(&scores[row..]));
+                s.write(&mut scores[row..], score);
+            }
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::{Error, Options, PAGE_TOKENS, Span};
 const SEQUENCES: usize = 32;
 const SAMPLED_TOKENS: usize = 32;
 const LONGEST_PROMPT: usize = 64;
-const SEED: u64 = 0x6c65_6d6f_6e;
+const SEED: u64 = 0x006c_656d_6f6e;
 
 /// The final hidden state at each sampled position, by sequence.
 pub fn hidden_states(

@@ -101,7 +101,7 @@ impl Transformer {
 
         for (index, layer) in weights.layers.iter().enumerate() {
             let inputs = ops.round(&b.x, Some(&layer.attention_norm), &mut b.rounded);
-            profile.lap(team, "norms and rounding");
+            profile.lap(team, "norm before attention");
             if let (Some(key), Some(value)) = (&layer.key, &layer.value) {
                 ops.project(inputs, &[&layer.query, key, value], &mut b.projected);
                 profile.lap(team, "query, key, value");
@@ -130,7 +130,7 @@ impl Transformer {
             attention.attend(ops, site, cache, &mut b.inner);
             profile.lap(team, "attention");
             let inputs = ops.round(&b.inner, layer.attention_sub_norm.as_ref(), &mut b.rounded);
-            profile.lap(team, "norms and rounding");
+            profile.lap(team, "rounding after attention");
             ops.project(inputs, &[&layer.output], &mut b.delta);
             profile.lap(team, "attention output");
             ops.add(&mut b.x, &b.delta, layer.post_attention_norm.as_ref());
@@ -146,18 +146,18 @@ impl Transformer {
         }
 
         b.x.update(team, |_, x, _| math.norm(x, Some(&weights.final_norm)));
-        profile.lap(team, "norms and rounding");
+        profile.lap(team, "final norm");
     }
 }
 
 impl Buffers {
     fn feed_forward(&mut self, ops: Ops, layer: &Layer<Matrix>, profile: &mut Profile) {
         let inputs = ops.round(&self.x, Some(&layer.mlp_norm), &mut self.rounded);
-        profile.lap(ops.team, "norms and rounding");
+        profile.lap(ops.team, "norm before the MLP");
         ops.project_gated(inputs, &layer.gate, &layer.up, &mut self.inner);
         profile.lap(ops.team, "gate and up");
         let inputs = ops.round(&self.inner, layer.mlp_sub_norm.as_ref(), &mut self.rounded);
-        profile.lap(ops.team, "norms and rounding");
+        profile.lap(ops.team, "rounding in the MLP");
         ops.project(inputs, &[&layer.down], &mut self.delta);
         profile.lap(ops.team, "down");
         ops.add(&mut self.x, &self.delta, layer.post_mlp_norm.as_ref());

@@ -48,7 +48,7 @@ pub trait Simd: Copy {
     unsafe fn load_words(self, from: *const u8) -> Self::W;
     unsafe fn store(self, to: *mut f32, x: Self::F);
     unsafe fn store_f16(self, to: *mut f16, x: Self::F);
-    /// Stores whole numbers within ±127.
+    /// Stores numbers within ±127, rounded as by [`Self::round`].
     unsafe fn store_i8(self, to: *mut i8, x: Self::F);
     unsafe fn store_words(self, to: *mut u8, x: Self::W);
 
@@ -79,11 +79,15 @@ pub trait Simd: Copy {
     fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
     fn to_float(self, x: Self::W) -> Self::F;
 
-    /// Replaces each byte of `indices`, which are below 16, by that entry of `table`.
-    fn look_up(self, table: &[u8; 16], indices: Self::W) -> Self::W;
+    /// Adds to each byte of `sums` the entry of `table` that the same byte of `indices` names.
+    /// Indices are below 16, and no sum may overflow.
+    fn add_entries(self, sums: Self::W, table: &[u8; 16], indices: Self::W) -> Self::W;
 
     /// Adds to `sums` the dot product of each lane's four unsigned `codes` and signed `inputs`.
     fn dot(self, sums: Self::W, codes: Self::W, inputs: Self::W) -> Self::W;
+
+    /// Subtracts sums of [`Self::dot`].
+    fn sub_sums(self, a: Self::W, b: Self::W) -> Self::W;
 
     /// Multiplies sums of [`Self::dot`].
     fn scale_sums(self, sums: Self::W, factor: i16) -> Self::W;

@@ -88,7 +88,7 @@ impl Element for i8 {
     #[inline(always)]
     unsafe fn store<S: Simd>(s: S, to: *mut Self, x: S::F) {
         // SAFETY: the caller's duty.
-        unsafe { s.store_i8(to, s.round(x)) }
+        unsafe { s.store_i8(to, x) }
     }
 }
 

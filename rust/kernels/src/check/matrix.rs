@@ -118,22 +118,22 @@ pub fn product(
 
 pub fn signs(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
     let (rows, cols) = (case.rows.next_multiple_of(BAND), case.cols.next_multiple_of(BLOCK));
-    let query = activations(Case { cols, ..case }, rng);
+    let queries: Vec<_> =
+        (0..case.tokens).map(|_| activations(Case { cols, ..case }, rng)).collect();
     let mut bands = vec![0; rows / BAND * signs::band_bytes(cols)];
-    let mut outcome = Outcome { got: uniform(rng, rows, 1.0), expected: Vec::new() };
+    let mut got = uniform(rng, queries.len() * rows, 1.0);
+    let mut expected: Vec<f64> = got.iter().map(|&start| start.into()).collect();
     for row in 0..rows {
         let (scale, weights) = (0.5 + rng.f32(), activations(Case { cols, ..case }, rng));
-        signs::pack_row(
-            &mut bands[row / BAND * signs::band_bytes(cols)..],
-            row % BAND,
-            scale,
-            &weights,
-        );
-        let dot: f32 = weights.iter().zip(&query).map(|(w, x)| w.signum() * x).sum();
-        outcome.expected.push(f64::from(outcome.got[row] + scale * (dot + 20.0)));
+        let band = &mut bands[row / BAND * signs::band_bytes(cols)..];
+        signs::pack_row(band, row % BAND, scale, &weights);
+        for (index, query) in queries.iter().enumerate() {
+            let dot: f32 = weights.iter().zip(query).map(|(w, x)| w.signum() * x).sum();
+            expected[index * rows + row] += f64::from(scale * (dot + 20.0));
+        }
     }
-    let mut tables = Tables::default();
-    tables.set(&query, 20.0);
-    isa.add_sign_products(&bands, &tables, &mut outcome.got);
-    outcome
+    let mut tables: Vec<_> = queries.iter().map(|_| Tables::default()).collect();
+    tables.iter_mut().zip(&queries).for_each(|(tables, query)| tables.set(query, 20.0));
+    isa.add_sign_products(&bands, &tables, &mut got);
+    Outcome { got, expected }
 }

@@ -30,6 +30,12 @@ pub trait Panels<S: Simd>: Copy {
     unsafe fn quad(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W;
     unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2];
     fn prefetch(self, s: S, panel: usize, unit: usize);
+
+    /// The same panels, for the tile of tokens after one that covered `blocks` blocks.
+    #[inline(always)]
+    fn for_next_tile(self, _blocks: usize) -> Self {
+        self
+    }
 }
 
 /// The shape of a panel with codes `C` and scales `K`.
@@ -175,50 +181,52 @@ impl Default for Scratch {
 /// ```text
 /// block = quad 0 of both panels, ..., quad 7 of both, then both panels' two vectors of scales
 /// ```
+///
+/// While tiles work on it, they prefetch the same stretch of the next strip, a line for each block.
 #[derive(Clone, Copy)]
-pub struct Unpacked<P>(*const u8, PhantomData<P>);
+pub struct Unpacked<P> {
+    blocks: *const u8,
+    packed: P,
+    /// Where this tile's prefetches start in the first panel, and where the last tile's do.
+    upcoming: *const u8,
+    last_upcoming: *const u8,
+}
 
-impl<P> Unpacked<P> {
+impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
     const BLOCK_VECTORS: usize = 2 * (BLOCK_QUADS + 2);
 
     /// The most blocks in a stretch.
-    pub const fn capacity<S: Simd>() -> usize
-    where
-        P: Panels<S>,
-    {
+    pub const CAPACITY: usize = {
         let blocks = size_of::<Scratch>() / (Self::BLOCK_VECTORS * 4 * S::LANES);
-        blocks - blocks % P::UNIT_BLOCKS
-    }
+        blocks - blocks % C::UNIT_BLOCKS
+    };
 
     #[inline(always)]
-    fn offset<S: Simd>(block: usize, vector: usize, panel: usize) -> usize {
+    fn offset(block: usize, vector: usize, panel: usize) -> usize {
         (block * Self::BLOCK_VECTORS + 2 * vector + panel) * 4 * S::LANES
     }
 
     /// Unpacks `blocks` blocks from the start of `first_unit` on.
     ///
     /// # Safety
-    /// Two panels have those blocks, which are no more than [`Self::capacity`]. The result is used
+    /// Two panels have those blocks, which are no more than [`Self::CAPACITY`]. The result is used
     /// only while `scratch` stays as it is.
-    pub unsafe fn new<S: Simd>(
+    pub unsafe fn new(
         s: S,
-        panels: P,
+        panels: Packed<S, C, K>,
         first_unit: usize,
         blocks: usize,
         scratch: &mut Scratch,
-    ) -> Self
-    where
-        P: Panels<S>,
-    {
+    ) -> Self {
         let to = scratch.0.as_mut_ptr();
         enable!(
             s,
-            for step in 0..blocks.div_ceil(P::UNIT_BLOCKS) {
+            for step in 0..blocks.div_ceil(C::UNIT_BLOCKS) {
                 let unit = first_unit + step;
                 for panel in 0..2 {
                     panels.prefetch(s, panel, unit);
-                    unroll!(place in [0, 1, 2, 3, 4] if < P::UNIT_BLOCKS, {
-                        let block = step * P::UNIT_BLOCKS + place;
+                    unroll!(place in [0, 1, 2, 3, 4] if < C::UNIT_BLOCKS, {
+                        let block = step * C::UNIT_BLOCKS + place;
                         if block < blocks {
                             // SAFETY: the caller vouches for the block, and for the room.
                             unsafe {
@@ -227,11 +235,11 @@ impl<P> Unpacked<P> {
                                     quads[quad] = panels.quad(s, panel, unit, place * BLOCK_QUADS + quad);
                                 });
                                 for quad in 0..BLOCK_QUADS {
-                                    s.store_words(to.add(Self::offset::<S>(block, quad, panel)), quads[quad]);
+                                    s.store_words(to.add(Self::offset(block, quad, panel)), quads[quad]);
                                 }
                                 let scales = panels.scales(s, panel, unit, place);
-                                for i in 0..if P::RULE == Rule::Centred { 1 } else { 2 } {
-                                    s.store(to.add(Self::offset::<S>(block, BLOCK_QUADS + i, panel)).cast(), scales[i]);
+                                for i in 0..if K::RULE == Rule::Centred { 1 } else { 2 } {
+                                    s.store(to.add(Self::offset(block, BLOCK_QUADS + i, panel)).cast(), scales[i]);
                                 }
                             }
                         }
@@ -239,28 +247,42 @@ impl<P> Unpacked<P> {
                 }
             }
         );
-        Self(to, PhantomData)
+        let next_strip = |unit| panels.unit(0, unit).wrapping_add(panels.shape.bytes());
+        let end = next_strip(first_unit + blocks.div_ceil(C::UNIT_BLOCKS));
+        Self {
+            blocks: to,
+            packed: panels,
+            upcoming: next_strip(first_unit),
+            last_upcoming: end.wrapping_sub(64 * blocks),
+        }
     }
 }
 
-impl<S: Simd, P: Panels<S>> Panels<S> for Unpacked<P> {
-    const MAX_CODE: u8 = P::MAX_CODE;
-    const RULE: Rule = P::RULE;
+impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Unpacked<Packed<S, C, K>> {
+    const MAX_CODE: u8 = C::MAX;
+    const RULE: Rule = K::RULE;
     const UNIT_BLOCKS: usize = 1;
 
     #[inline(always)]
     unsafe fn quad(self, s: S, panel: usize, block: usize, quad: usize) -> S::W {
         // SAFETY: the caller vouches that the block was unpacked.
-        unsafe { s.load_words(self.0.add(Self::offset::<S>(block, quad, panel))) }
+        unsafe { s.load_words(self.blocks.add(Self::offset(block, quad, panel))) }
     }
 
     #[inline(always)]
     unsafe fn scales(self, s: S, panel: usize, block: usize, _: usize) -> [S::F; 2] {
-        let [a, b] = [0, 1].map(|i| Self::offset::<S>(block, BLOCK_QUADS + i, panel));
+        let [a, b] = [0, 1].map(|i| Self::offset(block, BLOCK_QUADS + i, panel));
         // SAFETY: the caller vouches that the block was unpacked, and all of the scratch is readable.
-        unsafe { [s.load(self.0.add(a).cast()), s.load(self.0.add(b).cast())] }
+        unsafe { [s.load(self.blocks.add(a).cast()), s.load(self.blocks.add(b).cast())] }
     }
 
     #[inline(always)]
-    fn prefetch(self, _: S, _: usize, _: usize) {}
+    fn prefetch(self, s: S, panel: usize, block: usize) {
+        s.prefetch(self.upcoming.wrapping_add(panel * self.packed.stride + 64 * block));
+    }
+
+    #[inline(always)]
+    fn for_next_tile(self, blocks: usize) -> Self {
+        Self { upcoming: self.upcoming.wrapping_add(64 * blocks).min(self.last_upcoming), ..self }
+    }
 }

@@ -43,7 +43,7 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
                 add_tokens::<L, S, _, FEW_TOKENS>(s, pair, operands, tokens);
                 continue;
             }
-            let stretch = Unpacked::<Packed<S, C, K>>::capacity();
+            let stretch = Unpacked::<Packed<S, C, K>>::CAPACITY;
             for first in (0..blocks).step_by(stretch) {
                 let blocks = stretch.min(blocks - first);
                 let unpacked = Unpacked::new(s, pair, first / C::UNIT_BLOCKS, blocks, scratch);
@@ -62,7 +62,7 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
 #[inline(always)]
 unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const MOST: usize>(
     s: S,
-    pair: P,
+    mut pair: P,
     mut operands: Operands,
     mut tokens: usize,
 ) {
@@ -73,6 +73,7 @@ unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const MOST: usize>(
                     // SAFETY: the caller vouches for the panels, and this many tokens are left.
                     unsafe { L::add::<S, P, 2, $size>(s, pair, operands) };
                     operands = operands.skip($size, 0, 0);
+                    pair = pair.for_next_tile(operands.blocks);
                     tokens -= $size;
                 }
             }

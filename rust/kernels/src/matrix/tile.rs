@@ -119,9 +119,14 @@ impl Scaled {
         let middle = if signed_bytes { 0 } else { P::RULE.middle_code(P::MAX_CODE) };
         let mut dots = [[s.splat_word(0); V]; T];
         for t in 0..T {
-            let Block { negated_sum, negated_half_sums, .. } = *inputs[t];
-            let negated = if P::RULE.parts() == 1 { negated_sum } else { negated_half_sums[part] };
-            dots[t] = [s.scale_sums(s.splat_word(negated), middle.into()); V];
+            let whole = s.splat_word(inputs[t].negated_sum);
+            let first_half = s.splat_word(inputs[t].negated_first_half);
+            let negated = match (P::RULE.parts(), part) {
+                (1, _) => whole,
+                (_, 0) => first_half,
+                _ => s.sub_sums(whole, first_half),
+            };
+            dots[t] = [s.scale_sums(negated, middle.into()); V];
         }
         unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] if < BLOCK_QUADS / P::RULE.parts(), {
             // SAFETY: the caller vouches for the panels and the block.
@@ -170,9 +175,11 @@ impl Tile for Integer {
             if S::NARROW_SUMS { narrow_quads / (BLOCK_QUADS * P::UNIT_BLOCKS) } else { units };
         // SAFETY: the caller vouches for all that the loops below reach.
         enable!(s, unsafe {
+            // A wide dot product waits four cycles for its own sum, so small tiles keep several.
+            let chains = const { if S::NARROW_SUMS { 1 } else { 8_usize.div_ceil(V * T) } };
             let mut first = 0;
             while first < units {
-                let mut dots = [[s.splat_word(0); V]; T];
+                let mut dots = [[[s.splat_word(0); V]; T]; 4];
                 for unit in first..units.min(first + run) {
                     for v in 0..V {
                         panels.prefetch(s, v, unit);
@@ -184,14 +191,18 @@ impl Tile for Integer {
                         }
                         let inputs = inputs_at(operands, block);
                         unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
-                            add_quad(s, panels, &inputs, [unit, place, quad], &mut dots);
+                            add_quad(s, panels, &inputs, [unit, place, quad], &mut dots[quad % chains]);
                         });
                     });
                 }
                 for t in 0..T {
                     for v in 0..V {
                         let sums = operands.skip(t, 0, v * S::LANES).sums.cast();
-                        s.store_words(sums, s.add_words(s.load_words(sums), s.widen(dots[t][v])));
+                        let mut total = s.load_words(sums);
+                        for chain in 0..chains {
+                            total = s.add_words(total, s.widen(dots[chain][t][v]));
+                        }
+                        s.store_words(sums, total);
                     }
                 }
                 first += run;

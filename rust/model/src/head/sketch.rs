@@ -7,7 +7,7 @@ use citric_checkpoint::Config;
 use citric_formats::{CodedRow, Format};
 use citric_kernels::matrix::{Layout, STRIP};
 use citric_kernels::signs::{self, BAND, Tables};
-use citric_kernels::{Inputs, Isa, Rounding};
+use citric_kernels::{Floats, Inputs, Isa, Rounding};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
 use super::selection::{Selection, first};
@@ -36,8 +36,9 @@ pub struct SketchHead {
     coefficient_layout: Layout,
     /// The coefficients, laid out, then the signs.
     bytes: HugeBuffer,
-    workspaces: PerWorker<Workspace>,
+    workspaces: PerWorker<(Workspace, Floats)>,
     queries: Vec<Prepared>,
+    tables: Vec<Tables>,
     /// Each query's coefficients, rounded.
     amounts: Rows,
     scores: Rows,
@@ -49,7 +50,6 @@ pub struct SketchHead {
 struct Prepared {
     rounded: Vec<f32>,
     amounts: [f32; DIRECTIONS],
-    tables: Tables,
     spare: [Vec<f32>; 2],
 }
 
@@ -92,8 +92,9 @@ impl SketchHead {
             basis,
             coefficient_layout: layout,
             bytes,
-            workspaces: PerWorker::new(team.threads(), Workspace::default),
+            workspaces: PerWorker::new(team.threads(), Default::default),
             queries: Vec::new(),
+            tables: Vec::new(),
             amounts: Rows::default(),
             scores: Rows::default(),
             selection: Selection::default(),
@@ -135,13 +136,16 @@ impl SketchHead {
 
     fn prepare(&mut self, team: &Team, hidden: &Rows, queries: &[Query]) {
         let isa = self.isa;
-        team.for_each_mut(first(&mut self.queries, queries.len()), |index, query, _| {
+        let tables = first(&mut self.tables, queries.len());
+        let mut prepared: Vec<_> =
+            first(&mut self.queries, queries.len()).iter_mut().zip(tables).collect();
+        team.for_each_mut(&mut prepared, |index, (query, tables), _| {
             let (state, [rest, spare]) = (&hidden[queries[index].output], &mut query.spare);
             query.rounded.resize(Rounding::Blocks.row_words(state.len()), 0.0);
             isa.round(Rounding::Blocks, state, &mut query.rounded);
             state.clone_into(rest);
             query.amounts = self.basis.split_state(isa, rest, spare);
-            query.tables.set(rest, OPTIMISM * isa.dot(rest, rest).sqrt());
+            tables.set(rest, OPTIMISM * isa.dot(rest, rest).sqrt());
         });
         let width = Rounding::Blocks.row_words(DIRECTIONS);
         let rows = self.amounts.reshape(queries.len(), width).values().chunks_exact_mut(width);
@@ -155,20 +159,25 @@ impl SketchHead {
         let amounts = Inputs::new(self.amounts.values(), DIRECTIONS, Rounding::Blocks);
         let scores = self.scores.reshape(count, layout.rows()).values();
         team.for_each_tile(scores, layout.rows(), [count.max(1), CHUNK], |mut tile, worker| {
-            let (tokens, mut workspace) = (tile.cols(), self.workspaces.get(worker));
-            for first in tokens.clone().step_by(STRIP) {
-                for (query, sums) in workspace
-                    .multiply(0, layout, coefficients, first / STRIP, amounts)
-                    .iter()
-                    .enumerate()
-                {
-                    tile.row(query)[first - tokens.start..][..STRIP].copy_from_slice(sums);
+            let (tokens, (workspace, scores)) = (tile.cols(), &mut *self.workspaces.get(worker));
+            let scores = scores.resize(count * tokens.len());
+            for first in (0..tokens.len()).step_by(STRIP) {
+                let sums = workspace.multiply(
+                    0,
+                    layout,
+                    coefficients,
+                    (tokens.start + first) / STRIP,
+                    amounts,
+                );
+                for (scores, sums) in scores.chunks_exact_mut(tokens.len()).zip(sums) {
+                    scores[first..first + STRIP].copy_from_slice(sums);
                 }
             }
             let band = signs::band_bytes(hidden);
             let bands = &signs[tokens.start / BAND * band..tokens.end / BAND * band];
-            for query in tile.rows() {
-                self.isa.add_sign_products(bands, &self.queries[query].tables, tile.row(query));
+            self.isa.add_sign_products(bands, &self.tables[..count], scores);
+            for (query, scores) in scores.chunks_exact(tokens.len()).enumerate() {
+                tile.row(query).copy_from_slice(scores);
             }
         });
     }

@@ -97,13 +97,15 @@ impl Simd for Avx2 {
         fn add_words(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn to_float(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
 
-        fn look_up(table: &[u8; 16], indices: __m256i) -> __m256i {
-            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        fn add_entries(sums: __m256i, table: &[u8; 16], indices: __m256i) -> __m256i {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            pin(_mm256_add_epi8(sums, _mm256_shuffle_epi8(table, indices)))
         }
 
         fn dot(sums: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
             pin(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, inputs)))
         }
+        fn sub_sums(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi16(a, b) }
         fn scale_sums(sums: __m256i, factor: i16) -> __m256i { _mm256_mullo_epi16(sums, _mm256_set1_epi16(factor)) }
         fn widen(sums: __m256i) -> __m256i { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
         // Two products of full bytes would saturate, so the code's sign moves to the input.

@@ -91,15 +91,28 @@ impl Simd for Avx512 {
         fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn to_float(x: __m512i) -> __m512 { _mm512_cvtepi32_ps(x) }
 
-        fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
-            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        fn add_entries(sums: __m512i, table: &[u8; 16], indices: __m512i) -> __m512i {
+            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+            _mm512_add_epi8(sums, _mm512_shuffle_epi8(table, indices))
         }
 
+        fn sub_sums(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
         fn scale_sums(sums: __m512i, factor: i16) -> __m512i {
             _mm512_mullo_epi32(sums, _mm512_set1_epi32(factor.into()))
         }
         fn dot(sums: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
-            _mm512_dpbusd_epi32(sums, codes, inputs)
+            pin(_mm512_dpbusd_epi32(sums, codes, inputs))
         }
     }
+}
+
+/// Keeps dot products in the order of the source. The scheduler's own order spills registers.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pin(mut sums: __m512i) -> __m512i {
+    // SAFETY: the assembly is a comment.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags))
+    };
+    sums
 }

@@ -64,7 +64,7 @@ impl Simd for Scalar {
     accessors! {
         load, store: f32, f32 => F, |x| x, |x| x;
         load_f16, store_f16: f16, f16 => F, f16::to_f32, f16::from_f32;
-        load_i8, store_i8: i8, i8 => F, f32::from, |x| x as i8;
+        load_i8, store_i8: i8, i8 => F, f32::from, |x: f32| x.round_ties_even() as i8;
         load_words, store_words: u8, u32 => W, |x| x, |x| x;
     }
 
@@ -83,6 +83,7 @@ impl Simd for Scalar {
         fn and(a: W, b: W) -> W { a & b }
         fn or(a: W, b: W) -> W { a | b }
         fn add_words(a: W, b: W) -> W { a.wrapping_add(b) }
+        fn sub_sums(a: W, b: W) -> W { a.wrapping_sub(b) }
         fn to_float(x: W) -> F { x as i32 as f32 }
         fn dot(sums: W, codes: W, inputs: W) -> W { sums.wrapping_add_signed(dot4(codes, inputs)) }
     }
@@ -113,10 +114,9 @@ impl Simd for Scalar {
     }
 
     #[inline]
-    fn look_up(self, table: &[u8; 16], indices: W) -> W {
-        indices.map(|word| {
-            u32::from_le_bytes(word.to_le_bytes().map(|index| table[usize::from(index % 16)]))
-        })
+    fn add_entries(self, sums: W, table: &[u8; 16], indices: W) -> W {
+        let entries = |word: u32| word.to_le_bytes().map(|index| table[usize::from(index % 16)]);
+        self.add_words(sums, indices.map(|word| u32::from_le_bytes(entries(word))))
     }
 
     #[inline]
