@@ -48,23 +48,22 @@ def test_a_prefix_that_the_window_has_passed_gives_cold_logits(
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mistral"])
-def test_drafts_roll_back_across_the_window(load, text, family):
-    """Few favoured tokens make a reply in which any part of a draft may be right."""
-    engine = load(family, prefix_cache=False)
-    params = {"logit_bias": dict.fromkeys(range(10, 26), 20.0)}
-    params |= {"repetition_penalty": 1.5, "repetition_window": 7}
-    accepted = set()
-    for length in range(26, 34):
-        prompt = text(length, length)
-        expected = generate(engine, prompt, 60, **params)
-        assert generate(engine, prompt, 60, speculate=4, **params)[:2] == expected[:2]
-        # Replies of six tokens have room for one draft of four, wherever they start.
-        for start in range(10, 50):
-            history = prompt + expected[0][:start]
-            tokens, logprobs, stats = generate(engine, history, 6, speculate=4, **params)
-            assert (tokens, logprobs) == (expected[0][start:][:6], expected[1][start:][:6])
-            accepted.add(stats["accepted_tokens"])
-    assert accepted == {0, 1, 2, 3, 4}
+@pytest.mark.parametrize("accepted", range(5))
+@pytest.mark.parametrize("length", [29, 37, 62])
+def test_drafts_roll_back_across_the_window(load, family, accepted, length):
+    """Biases script the reply, and the prompt starts with a copy that goes wrong at a set place.
+
+    The first draft crosses the end of a page, or the place where a page leaves the window.
+    """
+    script = list(range(10, 26))
+    params = {"logit_bias": {token: 1e4 - 100 * token for token in script}, "presence_penalty": 1e4}
+    prompt = script[: 1 + accepted] + list(range(100, 99 + length - accepted))
+    plain = generate(load(family), prompt, len(script), **params)
+    *drafted, stats = generate(load(family), prompt, len(script), speculate=4, **params)
+    assert plain[0] == script
+    assert tuple(drafted) == plain[:2]
+    assert stats["accepted_tokens"] == accepted
+    assert stats["drafted_tokens"] >= 4
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
