@@ -1,6 +1,6 @@
 """Loads and decodes published configs at full size, with random weights.
 
-    python benches/shapes.py CONFIG.json... [--scratch FOLDER]
+    python benches/shapes.py CONFIG.json... [--scratch FOLDER] [--head exact]
 
 Each model is written as its makers publish it, run in a new process with an empty cache and again
 with a full one, and deleted. The largest needs 22 GB of disk.
@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 import numpy as np
@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 import citric_rs
 
 Config = dict[str, Any]
+Head = Literal["auto", "exact"]
 Tensor = tuple[str, tuple[int, ...], NDArray[Any]]
 """A name, a shape, and values to repeat until the shape is full."""
 
@@ -98,7 +99,7 @@ def status(key: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(key))
 
 
-def run(folder: Path) -> dict[str, Any]:
+def run(folder: Path, head: Head) -> dict[str, Any]:
     """Linux keeps no peak of anonymous memory, so a thread samples it."""
     anonymous = [0]
 
@@ -109,7 +110,7 @@ def run(folder: Path) -> dict[str, Any]:
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
-    with citric_rs.load(folder) as llm:
+    with citric_rs.load(folder, head=head) as llm:
         seconds, resident = time.perf_counter() - start, status("VmRSS")
         prompt = list(range(1000, 1000 + PROMPT_TOKENS))
         reply = llm.generate(prompt, max_tokens=NEW_TOKENS, ignore_eos=True, seed=0, speculate=0)
@@ -123,19 +124,21 @@ def run(folder: Path) -> dict[str, Any]:
         }
 
 
-def run_apart(folder: Path) -> dict[str, Any]:
+def run_apart(folder: Path, head: Head) -> dict[str, Any]:
     environment = os.environ | {"CITRIC_CACHE": str(folder / "cache")}
-    output = subprocess.check_output([sys.executable, __file__, "--run", folder], env=environment)
+    command = [sys.executable, __file__, "--head", head, "--run", str(folder)]
+    output = subprocess.check_output(command, env=environment)
     return dict(json.loads(output))
 
 
 @click.command(help=__doc__)
 @click.argument("configs", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--scratch", type=click.Path(exists=True, path_type=Path), help="For the models.")
+@click.option("--head", type=click.Choice(["auto", "exact"]), default="auto", show_default=True)
 @click.option("--run", "written", type=click.Path(path_type=Path), hidden=True)
-def main(configs: tuple[Path, ...], scratch: Path | None, written: Path | None) -> None:
+def main(configs: tuple[Path, ...], scratch: Path | None, head: Head, written: Path | None) -> None:
     if written is not None:
-        click.echo(json.dumps(run(written)))
+        click.echo(json.dumps(run(written, head)))
         return
     click.echo(
         "| Shape | File, GB | Bits | Weights, GB | Resident, GB | Peak anonymous, GB "
@@ -144,7 +147,7 @@ def main(configs: tuple[Path, ...], scratch: Path | None, written: Path | None) 
     for path in configs:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             file_bytes = write(json.loads(path.read_text()), Path(folder))
-            cold, warm = run_apart(Path(folder)), run_apart(Path(folder))
+            cold, warm = run_apart(Path(folder), head), run_apart(Path(folder), head)
         resident, anonymous = (max(cold[key], warm[key]) for key in ("resident", "anonymous"))
         click.echo(
             f"| {path.stem} | {file_bytes / 1e9:.2f} | {cold['bits_per_weight']:.2f} "

@@ -118,7 +118,8 @@ def test_every_type_decodes_to_its_values(name, wide, tmp_path):
     path = model.save(tmp_path / "model.gguf")
     expected = logits(as_floats(model, tmp_path), weights="f32")
     np.testing.assert_array_equal(logits(path, weights="f32"), expected)
-    fast = logits(path, weights="q8" if "F16" in name else "auto")
+    # An int8 cache would add noise that has nothing to do with the type.
+    fast = logits(path, weights="q8" if "F16" in name else "auto", kv="f16")
     assert relative_error(fast, expected) < 0.06
 
 
