@@ -14,12 +14,12 @@ const SAMPLE_RANK: usize = 64;
 /// Tokens in one piece of work. No result depends on it.
 const PART: usize = 8192;
 
-#[derive(Default)]
 pub struct Selection {
+    vocab: usize,
+    count: usize,
     /// `[query][part]`
     parts: Vec<Part>,
     cutoffs: Vec<f32>,
-    shortlists: Vec<Vec<Candidate>>,
 }
 
 #[derive(Default)]
@@ -37,16 +37,20 @@ fn keep_best(scores: &mut Vec<f32>, count: usize) -> Option<f32> {
 }
 
 impl Selection {
-    /// For each query, about `count` tokens with the best scores and the tokens that it includes,
-    /// by rising id. Their logits are not set.
+    pub fn new(vocab: usize, count: usize) -> Self {
+        Self { vocab, count, parts: Vec::new(), cutoffs: Vec::new() }
+    }
+
+    /// Lists, for each query, about `count` tokens with the best scores and the tokens that it
+    /// includes, by rising id. Their logits are not set.
     pub fn select(
         &mut self,
         team: &Team,
         scores: &Rows,
-        vocab: usize,
-        count: usize,
         queries: &[Query],
-    ) -> &mut [Vec<Candidate>] {
+        shortlists: &mut [Vec<Candidate>],
+    ) {
+        let Self { vocab, count, .. } = *self;
         let per_query = vocab.div_ceil(PART);
         let place = |index: usize| -> (usize, Range<usize>) {
             let start = index % per_query * PART;
@@ -93,7 +97,6 @@ impl Selection {
             }
         });
 
-        let shortlists = first(&mut self.shortlists, queries.len());
         team.for_each_mut(shortlists, |query, shortlist, _| {
             let listed =
                 parts[query * per_query..][..per_query].iter().flat_map(|part| &part.listed);
@@ -104,7 +107,6 @@ impl Selection {
             shortlist.sort_by_key(|candidate| candidate.token);
             shortlist.dedup_by_key(|candidate| candidate.token);
         });
-        shortlists
     }
 }
 
@@ -127,11 +129,10 @@ mod tests {
         scores.reshape(2, vocab).values().fill_with(|| rng.f32());
         let queries =
             [Query { output: 0, include: &[] }, Query { output: 1, include: &[50_000, 7, 7] }];
-        let mut selection = Selection::default();
+        let mut shortlists = [Vec::new(), Vec::new()];
         Pool::new(Some(3)).unwrap().run(|team| {
-            for (query, shortlist) in
-                selection.select(team, &scores, vocab, 1000, &queries).iter().enumerate()
-            {
+            Selection::new(vocab, 1000).select(team, &scores, &queries, &mut shortlists);
+            for (query, shortlist) in shortlists.iter().enumerate() {
                 let tokens: Vec<u32> = shortlist.iter().map(|candidate| candidate.token).collect();
                 let included = |token: &u32| queries[query].include.contains(token);
                 let score = |token: &u32| scores[query][*token as usize];
@@ -142,7 +143,8 @@ mod tests {
                 assert!(expected.eq(tokens.iter().copied()));
                 assert!((700..1400).contains(&tokens.len()));
             }
-            assert_eq!(selection.select(team, &scores, vocab, vocab, &queries)[0].len(), vocab);
+            Selection::new(vocab, vocab).select(team, &scores, &queries, &mut shortlists);
+            assert_eq!(shortlists[0].len(), vocab);
         });
     }
 }

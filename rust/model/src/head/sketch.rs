@@ -3,6 +3,8 @@
 //! Hidden states have a few huge directions, and so have the rows. Along those, each row of the head is kept at 8 bits;
 //! of what remains, only the signs are kept.
 
+use std::ops::Range;
+
 use citric_checkpoint::Config;
 use citric_formats::{CodedRow, Format};
 use citric_kernels::matrix::{Layout, STRIP};
@@ -27,10 +29,12 @@ const OPTIMISM: f32 = 1.0;
 /// Rows that a worker scores at a time. They stay in the cache for all queries.
 const CHUNK: usize = 8 * BAND;
 
+/// Queries in one pass over the sketch: enough to hide the reading, and few enough for their
+/// scores to stay in the last-level cache.
+const PASS_QUERIES: usize = 8;
+
 pub struct SketchHead {
     isa: Isa,
-    vocab: usize,
-    candidates: usize,
     check: Check,
     basis: Basis,
     coefficient_layout: Layout,
@@ -43,6 +47,7 @@ pub struct SketchHead {
     amounts: Rows,
     scores: Rows,
     selection: Selection,
+    shortlists: Vec<Vec<Candidate>>,
 }
 
 /// A hidden state, ready for both stages.
@@ -86,8 +91,6 @@ impl SketchHead {
         });
         Ok(Self {
             isa,
-            vocab,
-            candidates,
             check,
             basis,
             coefficient_layout: layout,
@@ -97,7 +100,8 @@ impl SketchHead {
             tables: Vec::new(),
             amounts: Rows::default(),
             scores: Rows::default(),
-            selection: Selection::default(),
+            selection: Selection::new(vocab, candidates),
+            shortlists: Vec::new(),
         })
     }
 
@@ -116,12 +120,16 @@ impl SketchHead {
         profile.start(team);
         self.prepare(team, hidden, queries);
         profile.lap(team, "sketch: query");
-        self.score(team, hidden.width());
-        profile.lap(team, "sketch: scan");
-        let shortlists =
-            self.selection.select(team, &self.scores, self.vocab, self.candidates, queries);
-        profile.lap(team, "sketch: selection");
+        for start in (0..queries.len()).step_by(PASS_QUERIES) {
+            let pass = start..queries.len().min(start + PASS_QUERIES);
+            self.score(team, pass.clone());
+            profile.lap(team, "sketch: scan");
+            let shortlists = &mut first(&mut self.shortlists, pass.end)[start..];
+            self.selection.select(team, &self.scores, &queries[pass], shortlists);
+            profile.lap(team, "sketch: selection");
+        }
 
+        let shortlists = &mut self.shortlists[..queries.len()];
         let mut strips = Vec::new();
         for (shortlist, query) in shortlists.iter_mut().zip(&self.queries) {
             let input = Inputs::new(&query.rounded, hidden.width(), Rounding::Blocks);
@@ -153,29 +161,26 @@ impl SketchHead {
             .for_each(|(words, query)| isa.round(Rounding::Blocks, &query.amounts, words));
     }
 
-    fn score(&mut self, team: &Team, hidden: usize) {
-        let (layout, count) = (self.coefficient_layout, self.amounts.len());
+    fn score(&mut self, team: &Team, queries: Range<usize>) {
+        let (layout, count) = (self.coefficient_layout, queries.len());
+        let (tables, band) =
+            (&self.tables[queries.clone()], signs::band_bytes(self.basis.balance.len()));
         let (coefficients, signs) = self.bytes.split_at(layout.bytes());
-        let amounts = Inputs::new(self.amounts.values(), DIRECTIONS, Rounding::Blocks);
+        let amounts =
+            Inputs::new(self.amounts.values(), DIRECTIONS, Rounding::Blocks).slice(queries);
         let scores = self.scores.reshape(count, layout.rows()).values();
-        team.for_each_tile(scores, layout.rows(), [count.max(1), CHUNK], |mut tile, worker| {
+        team.for_each_tile(scores, layout.rows(), [count, CHUNK], |mut tile, worker| {
             let (tokens, (workspace, scores)) = (tile.cols(), &mut *self.workspaces.get(worker));
             let scores = scores.resize(count * tokens.len());
             for first in (0..tokens.len()).step_by(STRIP) {
-                let sums = workspace.multiply(
-                    0,
-                    layout,
-                    coefficients,
-                    (tokens.start + first) / STRIP,
-                    amounts,
-                );
+                let strip = (tokens.start + first) / STRIP;
+                let sums = workspace.multiply(0, layout, coefficients, strip, amounts);
                 for (scores, sums) in scores.chunks_exact_mut(tokens.len()).zip(sums) {
                     scores[first..first + STRIP].copy_from_slice(sums);
                 }
             }
-            let band = signs::band_bytes(hidden);
             let bands = &signs[tokens.start / BAND * band..tokens.end / BAND * band];
-            self.isa.add_sign_products(bands, &self.tables[..count], scores);
+            self.isa.add_sign_products(bands, tables, scores);
             for (query, scores) in scores.chunks_exact(tokens.len()).enumerate() {
                 tile.row(query).copy_from_slice(scores);
             }

@@ -1,0 +1,66 @@
+"""The sketch head: when it serves, and how closely it follows the exact head."""
+
+import inspect
+import textwrap
+
+import pytest
+
+import citric_rs
+import tiny_models
+
+
+@pytest.fixture(scope="module")
+def unsketchable(tmp_path_factory):
+    """Its states are random embeddings: no main directions, and best logits close together."""
+    tiny = tiny_models.build("llama", vocab_size=65_536, tie_word_embeddings=False, hidden_size=192)
+    for name, tensor in tiny.tensors.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            tensor.zero_()
+        elif name == "model.norm.weight":
+            tensor.fill_(1)
+    return tiny.save(tmp_path_factory.mktemp("unsketchable"))
+
+
+def test_a_real_model_gets_a_sketch_that_reads_fewer_bytes(smollm, smollm_135m):
+    assert smollm.info.head == "sketch"
+    with citric_rs.load(smollm_135m, head="exact") as exact:
+        assert exact.info.head == "exact"
+        assert smollm.info.bytes_per_token < 0.8 * exact.info.bytes_per_token
+
+
+def test_the_sketch_picks_the_exact_heads_tokens(smollm):
+    ids = smollm.tokenize(inspect.getsource(textwrap))[:2000]
+    found = smollm.engine.compare_heads(ids)
+    assert found["positions"] == 2000
+    assert found["greedy_misses"] <= 1
+    assert found["sampled_misses"] <= 2
+
+
+def test_a_small_vocabulary_gets_the_exact_head(tmp_path):
+    with citric_rs.load(tiny_models.shared_build("llama").save(tmp_path)) as llm:
+        assert llm.info.head == "exact"
+        assert "vocabulary" in llm.info.head_reason
+
+
+def test_a_sketch_that_fails_its_check_serves_only_if_asked_for(unsketchable):
+    for asked, served in [("auto", "exact"), ("sketch", "sketch")]:
+        with citric_rs.load(unsketchable, head=asked) as llm:
+            assert llm.info.head == served
+            assert "failed its check" in llm.info.head_reason
+
+
+def test_the_sketch_does_not_depend_on_the_threads_that_built_it(
+    unsketchable, tmp_path, monkeypatch
+):
+    built = []
+    for threads in (1, 3):
+        monkeypatch.setenv("CITRIC_CACHE", str(tmp_path / str(threads)))
+        citric_rs.load(unsketchable, head="sketch", threads=threads).close()
+        (sketch,) = (tmp_path / str(threads)).glob("*sketch*.safetensors")
+        built.append(sketch.read_bytes())
+    assert built[0] == built[1]
+
+
+def test_the_reference_mode_refuses_a_sketch(unsketchable):
+    with pytest.raises(citric_rs.CitricError, match="reference mode"):
+        citric_rs.load(unsketchable, weights="f32", head="sketch")
