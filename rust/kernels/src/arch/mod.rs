@@ -76,6 +76,7 @@ pub trait Simd: Copy {
     fn and(self, a: Self::W, b: Self::W) -> Self::W;
     fn or(self, a: Self::W, b: Self::W) -> Self::W;
     fn shift_right(self, x: Self::W, bits: u32) -> Self::W;
+    fn shift_right_signed(self, x: Self::W, bits: u32) -> Self::W;
     fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
     fn to_float(self, x: Self::W) -> Self::F;
 

@@ -23,6 +23,19 @@ pub trait Codes<S: Simd> {
     /// # Safety
     /// `unit` points to the packed words, a vector for each, and the quad was packed.
     unsafe fn quad(s: S, unit: *const u8, quad: usize) -> S::W;
+
+    /// How many bits too high [`Self::lifted_quad`] leaves the odd quads.
+    const LIFT: u32 = 0;
+
+    /// A cheaper [`Self::quad`], for a caller that sums the odd quads apart.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    unsafe fn lifted_quad(s: S, unit: *const u8, quad: usize) -> S::W {
+        // SAFETY: the caller's duty.
+        unsafe { Self::quad(s, unit, quad) }
+    }
 }
 
 #[inline(always)]
@@ -72,6 +85,7 @@ impl<S: Simd, const N: usize> Codes<S> for Bits<N> {
     const MAX: u8 = if N == 2 { 2 } else { u8::MAX >> (8 - N) };
     const UNIT_BLOCKS: usize = 1;
     const UNIT_WORDS: usize = N;
+    const LIFT: u32 = if N == 2 { 2 } else { 0 };
 
     #[inline(always)]
     fn pack(codes: &[u8], mut put: impl FnMut(usize, u32)) {
@@ -96,5 +110,19 @@ impl<S: Simd, const N: usize> Codes<S> for Bits<N> {
             codes = s.or(codes, s.and(s.shift_right(word, shift), s.splat_word(mask)));
         });
         codes
+    }
+
+    /// Two bits need one shift for a word, in place of three.
+    #[inline(always)]
+    unsafe fn lifted_quad(s: S, unit: *const u8, quad: usize) -> S::W {
+        // SAFETY: the caller's duty; the word is one of the unit's.
+        unsafe {
+            if N != 2 || quad.is_multiple_of(2) {
+                return <Self as Codes<S>>::quad(s, unit, quad);
+            }
+            let Field { word, shift, mask } = Self::FIELDS[quad][0];
+            let word = s.load_words(unit.add(word * 4 * S::LANES));
+            s.and(s.shift_right(word, shift - 2), s.splat_word(mask << 2))
+        }
     }
 }

@@ -26,8 +26,11 @@ pub trait Panels<S: Simd>: Copy {
     const RULE: Rule;
     const UNIT_BLOCKS: usize;
 
+    /// See [`Codes::LIFT`].
+    const LIFT: u32 = 0;
+
     /// Counts quads from the start of the unit.
-    unsafe fn quad(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W;
+    unsafe fn quad<const LIFTED: bool>(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W;
     unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2];
     fn prefetch(self, s: S, panel: usize, unit: usize);
 
@@ -139,11 +142,15 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
     const MAX_CODE: u8 = C::MAX;
     const RULE: Rule = K::RULE;
     const UNIT_BLOCKS: usize = C::UNIT_BLOCKS;
+    const LIFT: u32 = C::LIFT;
 
     #[inline(always)]
-    unsafe fn quad(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W {
+    unsafe fn quad<const LIFTED: bool>(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W {
         // SAFETY: the codes follow the unit's scales, and the caller vouches for the unit.
-        unsafe { C::quad(s, self.unit(panel, unit).add(K::BLOCK_BYTES * S::LANES), quad) }
+        unsafe {
+            let codes = self.unit(panel, unit).add(K::BLOCK_BYTES * S::LANES);
+            if LIFTED { C::lifted_quad(s, codes, quad) } else { C::quad(s, codes, quad) }
+        }
     }
 
     #[inline(always)]
@@ -232,7 +239,7 @@ impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
                             unsafe {
                                 let mut quads = [s.splat_word(0); BLOCK_QUADS];
                                 unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
-                                    quads[quad] = panels.quad(s, panel, unit, place * BLOCK_QUADS + quad);
+                                    quads[quad] = panels.quad::<false>(s, panel, unit, place * BLOCK_QUADS + quad);
                                 });
                                 for quad in 0..BLOCK_QUADS {
                                     s.store_words(to.add(Self::offset(block, quad, panel)), quads[quad]);
@@ -264,7 +271,13 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Unpacked<Packed<S, C, K>> {
     const UNIT_BLOCKS: usize = 1;
 
     #[inline(always)]
-    unsafe fn quad(self, s: S, panel: usize, block: usize, quad: usize) -> S::W {
+    unsafe fn quad<const LIFTED: bool>(
+        self,
+        s: S,
+        panel: usize,
+        block: usize,
+        quad: usize,
+    ) -> S::W {
         // SAFETY: the caller vouches that the block was unpacked.
         unsafe { s.load_words(self.blocks.add(Self::offset(block, quad, panel))) }
     }

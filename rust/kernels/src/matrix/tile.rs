@@ -42,7 +42,7 @@ pub trait Tile {
 
 /// Adds one quad of `V` panels times `T` tokens to `dots`.
 #[inline(always)]
-unsafe fn add_quad<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
+unsafe fn add_quad<S: Simd, P: Panels<S>, const V: usize, const T: usize, const LIFTED: bool>(
     s: S,
     panels: P,
     inputs: &[&Block; T],
@@ -52,7 +52,7 @@ unsafe fn add_quad<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
     let mut codes = [s.splat_word(0); V];
     for v in 0..V {
         // SAFETY: the caller vouches for the panels and the block.
-        codes[v] = unsafe { panels.quad(s, v, unit, place * BLOCK_QUADS + quad) };
+        codes[v] = unsafe { panels.quad::<LIFTED>(s, v, unit, place * BLOCK_QUADS + quad) };
     }
     for t in 0..T {
         let input = s.splat_word(inputs[t].quad(quad));
@@ -130,7 +130,7 @@ impl Scaled {
         }
         unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] if < BLOCK_QUADS / P::RULE.parts(), {
             // SAFETY: the caller vouches for the panels and the block.
-            unsafe { add_quad(s, panels, inputs, [unit, place, part * BLOCK_QUADS / 2 + quad], &mut dots) };
+            unsafe { add_quad::<S, P, V, T, false>(s, panels, inputs, [unit, place, part * BLOCK_QUADS / 2 + quad], &mut dots) };
         });
 
         let mut scales = [[s.splat(0.0); 2]; V];
@@ -169,14 +169,18 @@ impl Tile for Integer {
         operands: Operands,
     ) {
         let units = operands.blocks.div_ceil(P::UNIT_BLOCKS);
-        // Each half of a narrow sum takes two products from each quad.
-        let narrow_quads = i16::MAX as usize / (2 * 127 * P::MAX_CODE as usize);
-        let run =
-            if S::NARROW_SUMS { narrow_quads / (BLOCK_QUADS * P::UNIT_BLOCKS) } else { units };
         // SAFETY: the caller vouches for all that the loops below reach.
         enable!(s, unsafe {
-            // A wide dot product waits four cycles for its own sum, so small tiles keep several.
-            let chains = const { if S::NARROW_SUMS { 1 } else { 8_usize.div_ceil(V * T) } };
+            // Small tiles have registers for several chains of sums. Narrow ones keep lifted quads
+            // apart; wide ones hide the four cycles that a dot product waits for its own sum.
+            let lifted = const { S::NARROW_SUMS && P::LIFT > 0 && V * T <= 4 };
+            let chains =
+                if S::NARROW_SUMS { 1 + usize::from(lifted) } else { 8_usize.div_ceil(V * T) };
+            // Each half of a narrow sum takes two products from each quad of its chain.
+            let largest = usize::from(P::MAX_CODE) << if lifted { P::LIFT } else { 0 };
+            let narrow_quads = chains * (i16::MAX as usize / (2 * 127 * largest));
+            let run =
+                if S::NARROW_SUMS { narrow_quads / (BLOCK_QUADS * P::UNIT_BLOCKS) } else { units };
             let mut first = 0;
             while first < units {
                 let mut dots = [[[s.splat_word(0); V]; T]; 4];
@@ -191,7 +195,11 @@ impl Tile for Integer {
                         }
                         let inputs = inputs_at(operands, block);
                         unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
-                            add_quad(s, panels, &inputs, [unit, place, quad], &mut dots[quad % chains]);
+                            let (at, dots) = ([unit, place, quad], &mut dots[quad % chains]);
+                            match lifted {
+                                true => add_quad::<S, P, V, T, true>(s, panels, &inputs, at, dots),
+                                false => add_quad::<S, P, V, T, false>(s, panels, &inputs, at, dots),
+                            }
                         });
                     });
                 }
@@ -200,7 +208,11 @@ impl Tile for Integer {
                         let sums = operands.skip(t, 0, v * S::LANES).sums.cast();
                         let mut total = s.load_words(sums);
                         for chain in 0..chains {
-                            total = s.add_words(total, s.widen(dots[chain][t][v]));
+                            let lift = if lifted && chain == 1 { P::LIFT } else { 0 };
+                            total = s.add_words(
+                                total,
+                                s.shift_right_signed(s.widen(dots[chain][t][v]), lift),
+                            );
                         }
                         s.store_words(sums, total);
                     }

@@ -94,6 +94,9 @@ impl Simd for Avx2 {
         fn shift_right(x: __m256i, bits: u32) -> __m256i {
             _mm256_srl_epi32(x, _mm_cvtsi32_si128(bits as i32))
         }
+        fn shift_right_signed(x: __m256i, bits: u32) -> __m256i {
+            _mm256_sra_epi32(x, _mm_cvtsi32_si128(bits as i32))
+        }
         fn add_words(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn to_float(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
 

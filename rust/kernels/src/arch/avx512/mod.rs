@@ -88,6 +88,9 @@ impl Simd for Avx512 {
         fn shift_right(x: __m512i, bits: u32) -> __m512i {
             _mm512_srl_epi32(x, _mm_cvtsi32_si128(bits as i32))
         }
+        fn shift_right_signed(x: __m512i, bits: u32) -> __m512i {
+            _mm512_sra_epi32(x, _mm_cvtsi32_si128(bits as i32))
+        }
         fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn to_float(x: __m512i) -> __m512 { _mm512_cvtepi32_ps(x) }
 

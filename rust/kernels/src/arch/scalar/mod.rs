@@ -114,6 +114,11 @@ impl Simd for Scalar {
     }
 
     #[inline]
+    fn shift_right_signed(self, x: W, bits: u32) -> W {
+        x.map(|word| (word as i32 >> bits) as u32)
+    }
+
+    #[inline]
     fn add_entries(self, sums: W, table: &[u8; 16], indices: W) -> W {
         let entries = |word: u32| word.to_le_bytes().map(|index| table[usize::from(index % 16)]);
         self.add_words(sums, indices.map(|word| u32::from_le_bytes(entries(word))))
