@@ -19,14 +19,14 @@ impl Model {
         progress: &Progress,
     ) -> Result<Self, Error> {
         let config = checkpoint.config();
-        let needed = Self::preview(checkpoint, options)?.weight_bytes;
+        let preview = Self::preview(checkpoint, options)?;
+        let needed = preview.weight_bytes;
         if let Some(available) = available_memory().filter(|&available| available < needed) {
             return Err(Error::TooLarge { needed, available });
         }
 
         let weights = checkpoint.weights(options.weights, &options.cache_dir, team, progress)?;
-        let head_file = weights.head.clone();
-        let mut exact = ExactHead::new(head_file.clone(), config, options, team)?;
+        let mut exact = ExactHead::new(weights.head.clone(), config, options, team)?;
         let (weights, arena) = matrix::lay_out(weights, options, team, progress)?;
         let sizes = Sizes { matrices: arena.len(), head: exact.bytes() };
         let mut transformer = Transformer::new(checkpoint, weights, arena, options, team);
@@ -34,12 +34,10 @@ impl Model {
         let (sketch, reason) = match options.reason_for_exact_head(config)? {
             Some(reason) => (None, reason.to_owned()),
             None => {
-                let name = format!(
-                    "{}-{}-{}",
-                    checkpoint.fingerprint(),
-                    options.weights.name(),
-                    head::SKETCH_NAME
-                );
+                // Calibration runs the model, so all that changes its arithmetic is in the name.
+                let Info { isa, kv, .. } = preview;
+                let (source, weights) = (checkpoint.fingerprint(), options.weights.name());
+                let name = format!("{source}-{weights}-{kv}-{isa}-{}", head::SKETCH_NAME);
                 let blob = cache::blob(&options.cache_dir, &name, || {
                     let states = calibration::hidden_states(
                         &mut transformer,
@@ -59,8 +57,7 @@ impl Model {
             Some(_) => exact.put_away(),
             None => exact.lay_out(team)?,
         }
-        // Building a sketch reads the head's file again, even if the sketch is then turned down.
-        head_file.release();
+        exact.release_file();
 
         let info =
             Info::new(checkpoint, options, sizes, Verdict { sketch: sketch.is_some(), reason })?;

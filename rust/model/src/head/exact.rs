@@ -82,6 +82,10 @@ impl ExactHead {
     /// Frees the memory that only [`Self::logits`] needs.
     pub fn put_away(&mut self) {
         (self.laid_out, self.logits) = (None, Rows::default());
+    }
+
+    /// Lets go of the file's pages, all of which building a sketch has read.
+    pub fn release_file(&self) {
         self.tensor.release();
     }
 
