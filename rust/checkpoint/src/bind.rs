@@ -1,6 +1,11 @@
 //! Gives each of a file's tensors its place in the transformer, and checks its shape.
 
+use std::sync::Arc;
+
+use citric_formats::InputMap;
+
 use crate::encoding::Encoding;
+use crate::forms::Parts;
 use crate::layout::{Layout, Projections};
 use crate::source::{Entries, Entry};
 use crate::tensor::interleave;
@@ -15,7 +20,7 @@ pub fn bind(
     config: &Config,
     layout: &Layout,
 ) -> Result<(Weights<Tensor>, usize)> {
-    let mut binder = Binder { entries, config, layout, parameters: 0 };
+    let mut binder = Binder { entries, config, layout, parameters: 0, last_map: None };
     let weights = binder.weights()?;
     match binder.entries.into_keys().next() {
         Some(name) => Err(Error::UnknownTensor { name, architecture: config.architecture.clone() }),
@@ -29,6 +34,7 @@ struct Binder<'a> {
     config: &'a Config,
     layout: &'a Layout,
     parameters: usize,
+    last_map: Option<Arc<InputMap>>,
 }
 
 impl Binder<'_> {
@@ -38,7 +44,7 @@ impl Binder<'_> {
         let name = |name: &str| format!("{prefix}{name}");
 
         let embedding = self.matrix(&name(names.embedding), vocab, hidden)?;
-        let has_head = self.entries.contains_key(&format!("{}.weight", names.head));
+        let has_head = self.entries.keys().any(|name| is_part_of(names.head, name));
         let head = if *tied && !has_head {
             embedding.clone()
         } else {
@@ -51,7 +57,10 @@ impl Binder<'_> {
             let width = config.layers.len() * size;
             Ok(PerLayerInputs {
                 table: self.matrix(&name(names.per_layer_table), vocab, width)?.for_lookups(),
-                projection: self.matrix(&name(names.per_layer_input_projection), width, hidden)?,
+                projection: Linear {
+                    weight: self.matrix(&name(names.per_layer_input_projection), width, hidden)?,
+                    bias: None,
+                },
                 norm: self.norm(&name(names.per_layer_input_norm), size)?,
             })
         });
@@ -85,8 +94,8 @@ impl Binder<'_> {
             value = Some(self.linear(&name(names.value), [keys, hidden], parts.qkv_bias, None)?);
         } else {
             // Published files keep these although nothing reads them.
-            for unused in [names.key, names.value, names.key_norm] {
-                self.entries.remove(&format!("{prefix}{unused}.weight"));
+            for unused in [names.key, names.value, names.key_norm].map(name) {
+                self.entries.retain(|name, _| !is_part_of(&unused, name));
             }
         }
         let per_layer = self.config.per_layer_input_size.map(|size| -> Result<_> {
@@ -202,7 +211,11 @@ impl Binder<'_> {
 
     fn matrix(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Tensor> {
         self.parameters += rows * cols;
-        self.tensor(&format!("{stem}.weight"), &[rows, cols])
+        let parts = Parts { entries: &mut self.entries, stem, last_map: &mut self.last_map };
+        match parts.matrix(rows, cols)? {
+            Some(matrix) => Ok(matrix),
+            None => self.tensor(&format!("{stem}.weight"), &[rows, cols]),
+        }
     }
 
     fn norm(&mut self, stem: &str, len: usize) -> Result<Norm> {
@@ -240,6 +253,10 @@ impl Binder<'_> {
     fn take(&mut self, name: &str) -> Result<Entry> {
         self.entries.remove(name).ok_or_else(|| Error::MissingTensor(name.into()))
     }
+}
+
+fn is_part_of(stem: &str, name: &str) -> bool {
+    name.strip_prefix(stem).is_some_and(|end| end.starts_with('.'))
 }
 
 /// The entry as a matrix of `shape`. A vector makes one row.

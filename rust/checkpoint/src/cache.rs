@@ -18,11 +18,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::mapping::Bytes;
 use crate::safetensors::{self, Declaration};
-use crate::source::Entries;
+use crate::source::{Entries, Entry};
 use crate::{Error, Progress, Result, report};
 
 /// Raise this when the layout, or the values that packing gives, change.
-const VERSION: &str = "2";
+const VERSION: &str = "3";
 
 const OPENING: &str = r#"{"__metadata__":{"checksum":""#;
 const CHECKSUM_AT: usize = size_of::<u64>() + OPENING.len();
@@ -101,7 +101,7 @@ impl<'a> Slot<'a> {
         write(&mut writer)?;
         let file = writer.finish(&path, team).map_err(|cause| self.error(cause))?;
         let built = self.entries(&file).and_then(read);
-        Ok(built.ok_or_else(|| self.error(io::Error::other("a new file did not read back")))?)
+        Ok(built.ok_or_else(|| self.unreadable())?)
     }
 
     fn path(&self, extension: &str) -> PathBuf {
@@ -110,6 +110,10 @@ impl<'a> Slot<'a> {
 
     fn error(&self, cause: io::Error) -> Error {
         Error::Cache { folder: self.folder.into(), cause }
+    }
+
+    fn unreadable(&self) -> Error {
+        self.error(io::Error::other("a new file did not read back"))
     }
 
     fn load(&self, path: &Path, team: Option<&Team>) -> Option<Entries> {
@@ -205,6 +209,23 @@ impl<'a> Writer<'a> {
         self.file
             .write_all_at(bytes, (self.data_start + at) as u64)
             .map_err(|cause| self.slot.error(cause))
+    }
+
+    /// The tensors as they have been written so far. Drop them before writing over them.
+    pub fn written(&self) -> Result<Entries> {
+        let file =
+            Bytes::map(&self.slot.path("partial")).map_err(|cause| self.slot.error(cause))?;
+        let entry = |(name, declared): (&String, &Declaration)| {
+            let Declaration { dtype, shape, data_offsets: [start, end] } = declared;
+            let bytes = file.slice(self.data_start + start, end - start)?;
+            let encoding = Err(dtype.clone());
+            Some((name.clone(), Entry { encoding, shape: shape.clone(), bytes, scale: None }))
+        };
+        Ok(self.declarations.iter().filter_map(entry).collect())
+    }
+
+    pub fn unreadable(&self) -> Error {
+        self.slot.unreadable()
     }
 
     fn finish(self, path: &Path, team: Option<&Team>) -> io::Result<Bytes> {

@@ -8,21 +8,29 @@ use citric_pool::Team;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cache::Slot;
-use crate::layout::{self, Layout};
+use crate::forms::QTEA_TRITS;
+use crate::layout::{self, Layout, Projections};
 use crate::pack::{self, Policy};
-use crate::source::{MappedFile, Source};
+use crate::source::{Entries, Entry, MappedFile, Source};
 use crate::summary::summarize;
 use crate::{
-    Config, Error, Metadata, Precision, Progress, Result, Summary, Tensor, Weights, bind, gguf, hf,
+    Calibration, Config, Error, Metadata, Precision, Progress, Result, Summary, Tensor, Weights,
+    bind, converted, gguf, hf, safetensors,
 };
 
 /// The weights in a folder, best first.
-const KNOWN_FILES: [&str; 4] =
-    ["model-trit5.safetensors", "model-ternary.safetensors", "model.safetensors", hf::INDEX];
+const KNOWN_FILES: [&str; 5] = [
+    converted::MANIFEST,
+    "model-trit5.safetensors",
+    "model-ternary.safetensors",
+    "model.safetensors",
+    hf::INDEX,
+];
 
 #[derive(Debug)]
 pub struct Checkpoint {
     files: Vec<MappedFile>,
+    entries: Entries,
     config: Config,
     layout: Layout,
     metadata: Option<Metadata>,
@@ -37,12 +45,17 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a folder or a file, and checks every tensor's name and shape. No matrix is read.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_under(path, None)
+    }
+
+    /// As [`Self::open`]. The QTEA matrices in `overlay` take the place of the model's own.
+    pub fn open_under(path: &Path, overlay: Option<&Path>) -> Result<Self> {
         let file = if path.is_dir() {
             find_weights(path).map_err(|error| error.at(path))?
         } else {
             path.into()
         };
-        Self::open_file(&file).map_err(|error| error.at(&file))
+        Self::open_file(&file, overlay).map_err(|error| error.at(&file))
     }
 
     /// Whether a bias or a norm's weights can make a few of a key's coordinates dwarf the rest.
@@ -52,16 +65,25 @@ impl Checkpoint {
         })
     }
 
-    fn open_file(path: &Path) -> Result<Self> {
+    fn open_file(path: &Path, overlay: Option<&Path>) -> Result<Self> {
         // The hub's cache has files with no extension.
         let is_gguf =
             has_extension(path, "gguf") || MappedFile::open(path)?.bytes.starts_with(gguf::MAGIC);
-        let Source { files, entries, mut config, layout, metadata } =
-            if is_gguf { gguf::open(path)? } else { hf::open(path)? };
+        let Source { mut files, mut entries, mut config, layout, metadata } = if is_gguf {
+            gguf::open(path)?
+        } else if path.ends_with(converted::MANIFEST) {
+            converted::open(path)?
+        } else {
+            hf::open(path)?
+        };
+        let mut place = xxh3_64(fs::canonicalize(&files[0].path)?.as_os_str().as_encoded_bytes());
+        if let Some(overlay) = overlay {
+            files.push(lay_over(&mut entries, overlay)?);
+            place ^= xxh3_64(overlay.as_os_str().as_encoded_bytes());
+        }
         layout::finish(&mut config)?;
-        let (stored, parameters) = bind::bind(entries, &config, &layout)?;
+        let (stored, parameters) = bind::bind(entries.clone(), &config, &layout)?;
 
-        let place = xxh3_64(fs::canonicalize(&files[0].path)?.as_os_str().as_encoded_bytes());
         let mut state = format!("{place} {config:?} {:?}", layout.projections);
         for file in &files {
             // The change time catches a rewrite that puts the old modification time back.
@@ -72,6 +94,7 @@ impl Checkpoint {
         }
         Ok(Self {
             files,
+            entries,
             config,
             layout,
             metadata,
@@ -84,6 +107,24 @@ impl Checkpoint {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// The decoder's matrices as they are stored, with the names of [`Weights::try_map`].
+    pub fn matrices(&self) -> Vec<(String, Tensor)> {
+        self.stored.matrices()
+    }
+
+    /// If the model is all floats in safetensors files, its tensors. A vector makes one row.
+    pub fn float_tensors(&self) -> Option<Vec<Tensor>> {
+        let is_plain = self.metadata.is_none() && self.layout.projections == Projections::Plain;
+        let tensor = |(name, entry): (&String, &Entry)| {
+            let cols = entry.shape.last().copied().unwrap_or(1);
+            let rows = entry.shape.iter().rev().nth(1).copied().unwrap_or(1);
+            // Nothing has checked the tensors that the model does not use.
+            let is_sound = (1..=entry.bytes.len()).contains(&rows.checked_mul(cols)?);
+            bind::checked(name, is_sound.then(|| entry.clone())?, &[rows, cols]).ok()
+        };
+        is_plain.then(|| self.entries.iter().map(tensor).collect())?
     }
 
     /// The keys and values of a GGUF file.
@@ -104,19 +145,41 @@ impl Checkpoint {
 
     /// The weights. Except in [`Precision::F32`], the head and every matrix have a format: those
     /// stored without one are packed into `cache_dir` the first time, and mapped from there.
-    pub fn weights(
+    pub fn weights<E: From<Error>>(
         &self,
         precision: Precision,
+        calibration: Option<Calibration<E>>,
         cache_dir: &Path,
         team: &Team,
         progress: &Progress,
-    ) -> Result<Weights<Tensor>> {
+    ) -> Result<Weights<Tensor>, E> {
+        team.map(self.files.len(), |file| self.files[file].verify())
+            .into_iter()
+            .collect::<Result<()>>()?;
         let policy = Policy::new(precision, &self.layout, &self.stored);
         // Named by place, so that a new state of the model replaces the old.
-        let name = format!("{}-{:016x}-{}", self.config.architecture, self.place, precision.name());
+        let mut name =
+            format!("{}-{:016x}-{}", self.config.architecture, self.place, precision.name());
+        if let Some(calibration) = &calibration {
+            name = format!("{name}-{}", calibration.name);
+        }
         let slot = Slot::new(cache_dir, &name, self.fingerprint());
-        pack::prepare(self.stored.clone(), policy, &slot, team, progress)
+        pack::prepare(self.stored.clone(), policy, calibration, &slot, team, progress)
     }
+}
+
+/// Adds a file's QTEA matrices to `entries`, and takes out those that they replace.
+fn lay_over(entries: &mut Entries, overlay: &Path) -> Result<MappedFile> {
+    let (file, mut added) = (MappedFile::open(overlay)?, Entries::new());
+    safetensors::add_tensors(&mut added, &file)?;
+    for stem in added.keys().filter_map(|name| name.strip_suffix(QTEA_TRITS)) {
+        let name = format!("{stem}weight");
+        if entries.remove(&name).is_none_or(|entry| entry.encoding.is_err()) {
+            return Err(Error::OtherModel(name));
+        }
+    }
+    entries.extend(added);
+    Ok(file)
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {

@@ -33,6 +33,8 @@ pub enum Encoding {
     Trit8,
     /// BitNet's four rows a byte.
     BitNet2,
+    /// Five base-3 digits a byte, afresh in each group of columns.
+    Qtea,
 }
 
 impl Encoding {
@@ -59,6 +61,7 @@ impl Encoding {
             Self::Q2_0 => (64, 18),
             Self::Q2_0_G128 => (128, 34),
             Self::Trit5 => (5, 1),
+            Self::Qtea => (128, 26),
             Self::Trit8 | Self::BitNet2 => (1, 1),
         }
     }
@@ -77,6 +80,8 @@ impl Encoding {
         Some(match self {
             Self::F32 | Self::F16 | Self::BF16 => return None,
             Self::Q4_1 | Self::Q5_1 | Self::Q2_K | Self::IQ4_XS => return None,
+            // Its format depends on the tensors beside it.
+            Self::Qtea => return None,
             Self::Q4_0 => Format::Q4,
             Self::Q5_0 => Format::Q5,
             Self::Q8_0 | Self::IQ4_NL => Format::Q8,
@@ -102,6 +107,7 @@ impl Encoding {
         match self {
             Self::Q2_0_G128 => "Q2_0".into(),
             Self::Trit5 => "trit5".into(),
+            Self::Qtea => "QTEA".into(),
             Self::Trit8 => "ternary int8".into(),
             Self::BitNet2 => "BitNet 2-bit".into(),
             _ => format!("{self:?}"),

@@ -12,6 +12,10 @@ pub enum Error {
     NotAModel(String),
     #[error("the file is damaged or incomplete ({0}); download it again")]
     Damaged(String),
+    #[error("the file does not match its checksum; copy or convert the model again")]
+    Checksum,
+    #[error("the checkpoint is for another model: this one has no float matrix `{0}`")]
+    OtherModel(String),
     #[error("this part of a split model is missing; put it beside the others")]
     MissingPart,
     #[error("the config lacks `{0}`")]

@@ -1,7 +1,7 @@
 //! Turns the files that models come in into one [`Config`] and one set of [`Weights`].
 //!
-//! `hf` and `gguf` each read a kind of file into named tensors, a config and a `Layout` that says
-//! which tensors to expect. `bind` gives each tensor its place, and `pack` reduces floats to the
+//! `hf`, `gguf` and `converted` each read a kind of file into named tensors, a config and a `Layout`
+//! that says which to expect. `bind` gives each tensor its place, and `pack` reduces floats to the
 //! formats of `citric-formats`, keeping the result in the [`cache`].
 
 #![deny(unsafe_code)]
@@ -10,10 +10,12 @@ mod bind;
 pub mod cache;
 mod checkpoint;
 mod config;
+mod converted;
 mod decode;
 mod encoding;
 mod error;
 mod fields;
+mod forms;
 mod gguf;
 mod hf;
 mod layout;
@@ -35,7 +37,7 @@ pub use checkpoint::Checkpoint;
 pub use config::{Activation, Config, LayerConfig, TokenRounding};
 pub use error::Error;
 pub use gguf::gguf_metadata;
-pub use pack::Precision;
+pub use pack::{Calibration, Importance, Precision};
 pub use summary::{StoredType, Summary};
 pub use tensor::Tensor;
 pub use weights::{Layer, Linear, Norm, PerLayerGate, PerLayerInputs, Weights};

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::encoding::Encoding;
 use crate::mapping::Bytes;
-use crate::source::{self, Entry};
+use crate::source::{self, Entries, Entry, MappedFile};
 use crate::{Error, Result};
 
 /// The format's own limit.
@@ -26,6 +26,12 @@ pub struct Declaration {
 pub struct Header {
     pub metadata: Value,
     pub tensors: Vec<(String, Entry)>,
+}
+
+pub fn add_tensors(entries: &mut Entries, file: &MappedFile) -> Result<()> {
+    read(&file.bytes)
+        .and_then(|header| source::extend(entries, header.tensors))
+        .map_err(|error| error.at(&file.path))
 }
 
 pub fn read(file: &Bytes) -> Result<Header> {

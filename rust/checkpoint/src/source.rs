@@ -20,12 +20,22 @@ pub struct Source {
 pub struct MappedFile {
     pub path: PathBuf,
     pub bytes: Bytes,
+    /// The checksum that it should have, if one is known.
+    pub crc32: Option<u32>,
 }
 
 impl MappedFile {
     pub fn open(path: &Path) -> Result<Self> {
         let bytes = Bytes::map(path).map_err(|cause| Error::Io(cause).at(path))?;
-        Ok(Self { path: path.into(), bytes })
+        Ok(Self { path: path.into(), bytes, crc32: None })
+    }
+
+    /// Reads the file through, if it has a checksum.
+    pub fn verify(&self) -> Result<()> {
+        let Some(expected) = self.crc32 else { return Ok(()) };
+        let found = crc32fast::hash(&self.bytes);
+        self.bytes.release();
+        if found == expected { Ok(()) } else { Err(Error::Checksum.at(&self.path)) }
     }
 
     /// Opens one file of a split model.

@@ -117,7 +117,7 @@ pub(crate) fn summarize(
 
 fn describe(format: Format) -> &'static str {
     match format {
-        Format::Ternary { .. } => "ternary",
+        Format::Ternary { .. } | Format::Qtea { .. } => "ternary",
         Format::Q4 | Format::Q4Affine => "4 bits",
         Format::Q5 | Format::Q5Affine => "5 bits",
         Format::Q6 => "6 bits",
@@ -127,7 +127,7 @@ fn describe(format: Format) -> &'static str {
 
 /// Ternary codes are taken at two bits, the wider of their layouts.
 fn memory_bytes(tensor: &Tensor, format: Option<Format>) -> usize {
-    let cols = tensor.cols().next_multiple_of(BLOCK);
+    let cols = tensor.coded_cols().next_multiple_of(BLOCK);
     let Some(format) = format else {
         return tensor.rows() * Encoding::F32.row_bytes(tensor.cols());
     };
@@ -136,6 +136,7 @@ fn memory_bytes(tensor: &Tensor, format: Option<Format>) -> usize {
         Format::Ternary { .. } => 4 * cols.div_ceil(format.scale_span(cols)),
         Format::Q4 | Format::Q5 | Format::Q8 => 2 * cols / BLOCK,
         Format::Q4Affine | Format::Q5Affine => 20 * cols / SUPER_BLOCK,
+        Format::Qtea { salient } => 8 * cols.div_ceil(format.scale_span(cols)) + salient,
         Format::Q6 => 18 * cols / SUPER_BLOCK,
     };
     tensor.rows() * (cols * code_bits / 8 + scale_bytes)

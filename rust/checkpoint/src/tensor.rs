@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use citric_formats::{CodedRow, Format};
+use citric_formats::{CodedRow, Format, InputMap};
 use citric_pool::Team;
 
-use crate::decode::{self, blocks, trits};
+use crate::decode::{self, blocks, qtea, trits};
 use crate::encoding::Encoding;
 use crate::mapping::Bytes;
 use crate::{Error, Result};
@@ -22,7 +22,10 @@ pub struct Tensor {
     bytes: Bytes,
     encoding: Encoding,
     rows: usize,
+    /// Of the stored values. They are the matrix's own, unless it has an input map.
     cols: usize,
+    /// With the bytes that it takes in the file.
+    input_map: Option<(Arc<InputMap>, usize)>,
     format: Option<Format>,
     scaling: Scaling,
     /// The head size, if the file interleaves the two halves of each head's rows.
@@ -40,6 +43,7 @@ enum Scaling {
     Table(Bytes),
     /// BitNet's master weights, which round to -1, 0 or 1 times this.
     Masters(f32),
+    Qtea(Arc<qtea::Parts>),
 }
 
 impl Tensor {
@@ -58,6 +62,7 @@ impl Tensor {
             encoding,
             rows,
             cols,
+            input_map: None,
             format,
             scaling: Scaling::None,
             interleaved: None,
@@ -77,6 +82,18 @@ impl Tensor {
 
     pub(crate) fn with_scales(self, table: Bytes, group: Option<usize>) -> Self {
         Self { scaling: Scaling::Table(table), format: Some(Format::Ternary { group }), ..self }
+    }
+
+    pub(crate) fn with_qtea(self, parts: qtea::Parts, salient: usize) -> Self {
+        Self {
+            scaling: Scaling::Qtea(parts.into()),
+            format: Some(Format::Qtea { salient }),
+            ..self
+        }
+    }
+
+    pub(crate) fn with_input_map(self, map: Arc<InputMap>, stored_bytes: usize) -> Self {
+        Self { input_map: Some((map, stored_bytes)), ..self }
     }
 
     pub(crate) fn with_interleaving(self, head_dim: Option<usize>) -> Self {
@@ -99,16 +116,28 @@ impl Tensor {
     }
 
     pub fn cols(&self) -> usize {
+        self.input_map().map_or(self.cols, |map| map.cols())
+    }
+
+    /// The columns of [`Tensor::read_codes`].
+    pub fn coded_cols(&self) -> usize {
         self.cols
+    }
+
+    /// What inputs must pass through before they meet the codes. Equal maps in a row are one.
+    pub fn input_map(&self) -> Option<&Arc<InputMap>> {
+        self.input_map.as_ref().map(|(map, _)| map)
     }
 
     /// The bytes that the weights and their scales take in the file.
     pub fn stored_bytes(&self) -> usize {
         self.bytes.len()
+            + self.input_map.as_ref().map_or(0, |&(_, bytes)| bytes)
             + match &self.scaling {
                 Scaling::None | Scaling::Masters(_) => 0,
                 Scaling::Whole(_) => size_of::<f32>(),
                 Scaling::Table(table) => table.len(),
+                Scaling::Qtea(parts) => parts.all().map(|part| part.len()).iter().sum(),
             }
     }
 
@@ -122,7 +151,7 @@ impl Tensor {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.rows * self.cols
+        self.rows * self.cols()
     }
 
     /// Rows in one piece of parallel work.
@@ -132,9 +161,13 @@ impl Tensor {
 
     /// Writes a row's exact values, whatever its type.
     pub fn read_floats(&self, row: usize, out: &mut [f32]) {
-        assert!(row < self.rows && out.len() == self.cols);
+        assert!(row < self.rows && out.len() == self.cols());
         let row = self.stored_row(row);
-        if self.looked_up {
+        if let Some(map) = self.input_map() {
+            let mut weights = vec![0.0; map.width()];
+            self.decode_floats(&self.bytes, row, &mut weights);
+            map.pull_back(&mut weights, out);
+        } else if self.looked_up {
             let mut bytes = vec![0; self.encoding.row_bytes(self.cols)];
             match self.bytes.read(row * bytes.len(), &mut bytes) {
                 Ok(()) => self.decode_floats(&bytes, 0, out),
@@ -154,11 +187,11 @@ impl Tensor {
                     *value = if survives { scale.copysign(*value) } else { 0.0 };
                 }
             }
-            Scaling::None | Scaling::Table(_) => {}
+            Scaling::None | Scaling::Table(_) | Scaling::Qtea(_) => {}
         }
     }
 
-    /// Fills a row that `CodedRow::new(format, cols)` made.
+    /// Fills a row that `CodedRow::new(format, coded_cols)` made.
     ///
     /// # Panics
     /// If the tensor has no format.
@@ -180,8 +213,10 @@ impl Tensor {
     /// Takes the tensor's pages out of the resident set. It can still be read.
     pub fn release(&self) {
         self.bytes.release();
-        if let Scaling::Table(table) = &self.scaling {
-            table.release();
+        match &self.scaling {
+            Scaling::Table(table) => table.release(),
+            Scaling::Qtea(parts) => parts.all().into_iter().for_each(Bytes::release),
+            _ => {}
         }
     }
 
@@ -206,6 +241,9 @@ impl Tensor {
     }
 
     fn decode(&self, bytes: &[u8], row: usize, format: Format, out: &mut CodedRow) {
+        if let Scaling::Qtea(parts) = &self.scaling {
+            return parts.decode(self.row_of(bytes, row), row, [self.rows, self.cols], out);
+        }
         let Some(Format::Ternary { group: block }) = self.encoding.format() else {
             return blocks::codes(self.encoding, self.row_of(bytes, row), out);
         };
@@ -232,6 +270,10 @@ impl Tensor {
 
     /// Reads a ternary tensor through, to refuse illegal codes and to settle its format.
     pub(crate) fn survey(mut self, team: &Team) -> Result<Self> {
+        if matches!(&self.scaling, Scaling::Qtea(parts) if !parts.are_legal(&self.bytes)) {
+            let found = "bytes that are neither trits nor numbers";
+            return Err(Error::BadValues { name: self.name().into(), found });
+        }
         let Some(Format::Ternary { group }) = self.format else {
             return Ok(self);
         };

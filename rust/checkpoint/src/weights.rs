@@ -21,7 +21,7 @@ pub struct Weights<M> {
 pub struct PerLayerInputs<M> {
     /// `[vocab, layers * per_layer_input_size]`
     pub table: Tensor,
-    pub projection: M,
+    pub projection: Linear<M>,
     pub norm: Norm,
 }
 
@@ -74,7 +74,10 @@ impl<M> Weights<M> {
         let per_layer = match self.per_layer {
             Some(PerLayerInputs { table, projection, norm }) => Some(PerLayerInputs {
                 table,
-                projection: f("per_layer.projection", projection)?,
+                projection: Linear {
+                    weight: f("per_layer.projection", projection.weight)?,
+                    bias: projection.bias,
+                },
                 norm,
             }),
             None => None,
@@ -94,7 +97,7 @@ impl<M> Weights<M> {
 
 impl Weights<Tensor> {
     /// The matrices of [`Weights::try_map`], with their names.
-    pub(crate) fn matrices(&self) -> Vec<(String, Tensor)> {
+    pub fn matrices(&self) -> Vec<(String, Tensor)> {
         let mut matrices = Vec::new();
         let Ok(_) = self.clone().try_map(|name, matrix| {
             matrices.push((name.into(), matrix));

@@ -91,7 +91,9 @@ fn load(path: &Path, team: &Team) -> Result<(), Error> {
     checkpoint.summary(Precision::Auto);
     let cache = path.with_file_name("cache");
     let weights =
-        checkpoint.weights(Precision::Auto, &cache, team, &|_, _, _| ControlFlow::Continue(()))?;
+        checkpoint.weights::<Error>(Precision::Auto, None, &cache, team, &|_, _, _| {
+            ControlFlow::Continue(())
+        })?;
     weights
         .embedding
         .read_floats(weights.embedding.rows() - 1, &mut vec![0.0; weights.embedding.cols()]);

@@ -17,7 +17,7 @@ use crate::pending::promise;
 use crate::scheduler::Scheduler;
 use crate::sequence::{Job, Sequence};
 use crate::stepper::Stepper;
-use crate::{Error, HeadComparison, Params, Pending, Request, Settings, Usage};
+use crate::{Error, HeadComparison, Logprobs, Params, Pending, Request, Settings, Usage};
 
 /// A model and the threads that run it. Any thread may call it, and only `close` waits.
 pub struct Engine {
@@ -84,7 +84,7 @@ impl Engine {
         params.check(self.shape.vocab_size)?;
         let shares = self.prefix_cache && params.prefix_cache;
         let (generation, request) = Generation::new(&prompt, params, self.shape.context);
-        self.enqueue(prompt, shares, Job::Generate(Box::new(generation)))?;
+        self.enqueue(self.sequence(prompt, shares, Job::Generate(Box::new(generation))))?;
         Ok(request)
     }
 
@@ -98,12 +98,42 @@ impl Engine {
     /// The log-probability of each token but the first, given those before it.
     pub fn score(&self, mut tokens: Vec<u32>) -> Result<Pending<Vec<f32>>, Error> {
         self.check_prompt(&tokens)?;
-        let score = Score::new(tokens[1..].to_vec());
+        let score = Score::new(tokens[1..].to_vec(), 0, |logprobs| logprobs.chosen);
         tokens.pop();
         if tokens.is_empty() {
             return self.ask(|_| Vec::new());
         }
         self.evaluate(tokens, score)
+    }
+
+    /// The log-probabilities of each ending's tokens after `context`, one ending after the other.
+    /// The context is computed once.
+    pub fn score_endings(
+        &self,
+        mut context: Vec<u32>,
+        endings: &[Vec<u32>],
+        alternatives: usize,
+    ) -> Result<Pending<Vec<Logprobs>>, Error> {
+        self.check_prompt(&context)?;
+        Params { logprobs: Some(alternatives), ..Params::default() }
+            .check(self.shape.vocab_size)?;
+        let targets = endings.concat();
+        check_tokens("an ending", &targets, self.shape.vocab_size)?;
+        // An ending's last token is only predicted, so it takes no place in the context.
+        let last = context.split_off(context.len() - 1);
+        let read = endings.iter().filter_map(|ending| ending.split_last());
+        let branches: Vec<_> = read.map(|(_, rest)| [&last, rest].concat()).collect();
+        let Some(longest) = branches.iter().max_by_key(|branch| branch.len()) else {
+            return self.ask(|_| Vec::new());
+        };
+        self.check_prompt(&[&context[..], longest].concat())?;
+
+        let (promise, pending) = promise();
+        let score = Score::new(targets, alternatives, |logprobs| logprobs);
+        let mut sequence = self.sequence(context, false, Job::Evaluate(Box::new((score, promise))));
+        sequence.branch(branches);
+        self.enqueue(sequence)?;
+        Ok(pending)
     }
 
     /// Chooses a token after each of `tokens` with both heads, and counts the differences.
@@ -156,14 +186,17 @@ impl Engine {
         measure: M,
     ) -> Result<Pending<M::Answer>, Error> {
         let (promise, pending) = promise();
-        self.enqueue(tokens, false, Job::Evaluate(Box::new((measure, promise))))?;
+        self.enqueue(self.sequence(tokens, false, Job::Evaluate(Box::new((measure, promise)))))?;
         Ok(pending)
     }
 
-    fn enqueue(&self, tokens: Vec<u32>, shares: bool, job: Job) -> Result<(), Error> {
+    fn sequence(&self, tokens: Vec<u32>, shares: bool, job: Job) -> Sequence {
         let table = PageTable::new(self.shape.cache_groups.len(), &tokens, shares);
-        let sequence = Sequence::new(tokens, table, job);
-        self.budget.check(sequence.max_len())?;
+        Sequence::new(tokens, table, job)
+    }
+
+    fn enqueue(&self, sequence: Sequence) -> Result<(), Error> {
+        self.budget.check(sequence.max_len(), sequence.unsettled())?;
         self.driver.send(|stepper| stepper.scheduler.enqueue(sequence))
     }
 

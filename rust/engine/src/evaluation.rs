@@ -8,8 +8,8 @@ use serde::Serialize;
 use crate::backend::{Backend, Isa, Shape};
 use crate::head::{self, Head, Row};
 use crate::pending::Promise;
-use crate::sampling::{Noise, Sampler};
-use crate::{Error, Params};
+use crate::sampling::{Noise, Sampler, logprobs};
+use crate::{Error, Logprobs, Params};
 
 /// One chunk of the text, as the latest step left it.
 pub(crate) struct Chunk<'a> {
@@ -86,41 +86,46 @@ impl Measure for Logits {
     }
 }
 
-/// The log-probability of the token that follows each position.
-pub(crate) struct Score {
+/// What `keep` makes of the log-probabilities at each position.
+pub(crate) struct Score<T> {
+    /// The token that follows each position.
     targets: Vec<u32>,
-    logprobs: Vec<f32>,
+    alternatives: usize,
+    keep: fn(Logprobs) -> T,
+    kept: Vec<T>,
 }
 
-impl Score {
-    pub fn new(targets: Vec<u32>) -> Self {
-        let logprobs = Vec::with_capacity(targets.len());
-        Self { targets, logprobs }
+impl<T> Score<T> {
+    pub fn new(targets: Vec<u32>, alternatives: usize, keep: fn(Logprobs) -> T) -> Self {
+        Self { kept: Vec::with_capacity(targets.len()), targets, alternatives, keep }
     }
 }
 
-impl Measure for Score {
-    type Answer = Vec<f32>;
+impl<T: Send> Measure for Score<T> {
+    type Answer = Vec<T>;
 
     fn read(&mut self, backend: &mut dyn Backend, team: &Team, chunk: Chunk) -> Result<(), Error> {
         let &Shape { isa, vocab_size, .. } = chunk.shape;
         for outputs in Vec::from_iter(chunk.outputs).chunks(head::EXACT_ROWS) {
-            let logits = &*backend.logits(team, outputs)?;
-            let targets = &self.targets[self.logprobs.len()..];
-            let logprobs = team.map(outputs.len(), |row| -> Result<f32, Error> {
-                let logits = &logits[row * vocab_size..][..vocab_size];
-                check_finite(isa, logits)?;
-                Ok(logits[targets[row] as usize] - isa.log_sum_exp(logits))
-            });
-            for logprob in logprobs {
-                self.logprobs.push(logprob?);
+            let (targets, alternatives) = (&self.targets[self.kept.len()..], self.alternatives);
+            let found = head::map_rows(
+                team,
+                backend.logits(team, outputs)?,
+                vocab_size,
+                |row, mut scores| {
+                    check_finite(isa, scores.logits)?;
+                    logprobs(isa, &mut scores, targets[row], alternatives)
+                },
+            );
+            for found in found {
+                self.kept.push((self.keep)(found?));
             }
         }
         Ok(())
     }
 
-    fn take_answer(&mut self) -> Vec<f32> {
-        std::mem::take(&mut self.logprobs)
+    fn take_answer(&mut self) -> Vec<T> {
+        std::mem::take(&mut self.kept)
     }
 }
 

@@ -75,10 +75,21 @@ fn from_logits(backend: &mut dyn Backend, team: &Team, shape: &Shape, rows: &[Ro
         Ok(logits) => logits,
         Err(error) => return rows.iter().map(|_| Err(error.clone())).collect(),
     };
-    let mut work: Vec<_> = logits.chunks_mut(shape.vocab_size).map(|row| (row, None)).collect();
-    team.for_each_mut(&mut work, |index, (logits, choice), _| {
-        let scores = Scores { logits, tokens: None };
-        *choice = Some(rows[index].sampler.choose(shape.isa, scores));
+    map_rows(team, logits, shape.vocab_size, |index, scores| {
+        rows[index].sampler.choose(shape.isa, scores)
+    })
+}
+
+/// Collects `job(index, row)` for each row of the exact head's logits.
+pub(crate) fn map_rows<T: Send>(
+    team: &Team,
+    logits: &mut [f32],
+    vocab_size: usize,
+    job: impl Fn(usize, Scores) -> T + Sync,
+) -> Vec<T> {
+    let mut work: Vec<_> = logits.chunks_mut(vocab_size).map(|row| (row, None)).collect();
+    team.for_each_mut(&mut work, |index, (logits, result), _| {
+        *result = Some(job(index, Scores { logits, tokens: None }));
     });
-    work.into_iter().filter_map(|(_, choice)| choice).collect()
+    work.into_iter().filter_map(|(_, result)| result).collect()
 }

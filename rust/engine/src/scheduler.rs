@@ -115,8 +115,8 @@ impl Scheduler {
         self.steps += 1;
         for sequence in &mut self.running {
             (sequence.rows, sequence.drafted) = (0, 0);
-            let computed = &sequence.tokens[..sequence.computed];
-            self.cache.advance(backend, &mut sequence.table, computed);
+            let settled = &sequence.tokens[..sequence.settled()];
+            self.cache.advance(backend, &mut sequence.table, settled);
         }
     }
 

@@ -24,13 +24,58 @@ pub(crate) struct Sequence {
     pub rows: usize,
     /// How many of those rows are a draft.
     pub drafted: usize,
+    /// Other tokens to put after the first `trunk`, once the present ones are computed. Last first.
+    branches: Vec<Vec<u32>>,
+    trunk: usize,
     pub table: PageTable,
     pub job: Job,
 }
 
 impl Sequence {
     pub fn new(tokens: Vec<u32>, table: PageTable, job: Job) -> Self {
-        Self { ticket: 0, tokens, computed: 0, furthest: 0, rows: 0, drafted: 0, table, job }
+        let branches = Vec::new();
+        Self {
+            ticket: 0,
+            tokens,
+            computed: 0,
+            furthest: 0,
+            rows: 0,
+            drafted: 0,
+            branches,
+            trunk: 0,
+            table,
+            job,
+        }
+    }
+
+    /// Has the tokens go on in each of these ways in turn. Only the branches give outputs.
+    pub fn branch(&mut self, branches: Vec<Vec<u32>>) {
+        self.trunk = self.tokens.len();
+        self.branches = branches.into_iter().rev().collect();
+        self.take_next_branch();
+        self.computed = 0;
+    }
+
+    pub fn has_branches(&self) -> bool {
+        !self.branches.is_empty()
+    }
+
+    /// Goes back to the trunk. The next branch writes over the last one's keys and values.
+    pub fn take_next_branch(&mut self) {
+        if let Some(branch) = self.branches.pop() {
+            self.tokens.splice(self.trunk.., branch);
+            (self.computed, self.furthest) = (self.trunk, self.trunk);
+        }
+    }
+
+    /// Leading tokens that are computed for good.
+    pub fn settled(&self) -> usize {
+        if self.has_branches() { self.computed.min(self.trunk) } else { self.computed }
+    }
+
+    /// The most tokens that can be computed but not settled. No window lets go of their pages.
+    pub fn unsettled(&self) -> usize {
+        if self.has_branches() { self.max_len() - self.trunk } else { 0 }
     }
 
     /// Tokens that are known but not computed.
@@ -46,7 +91,10 @@ impl Sequence {
     pub fn max_len(&self) -> usize {
         match &self.job {
             Job::Generate(generation) => generation.max_len,
-            Job::Evaluate(_) => self.tokens.len(),
+            Job::Evaluate(_) => {
+                let lengths = self.branches.iter().map(|branch| self.trunk + branch.len());
+                lengths.fold(self.tokens.len(), usize::max)
+            }
         }
     }
 

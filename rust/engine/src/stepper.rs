@@ -154,6 +154,7 @@ fn read_outputs(
     let mut first = 0;
     for sequence in batch {
         let (outputs, reaches_end) = (sequence.outputs(), sequence.reaches_end());
+        let is_last = reaches_end && !sequence.has_branches();
         let mut gained = sequence.rows - sequence.drafted;
         match &mut sequence.job {
             Job::Generate(generation) if reaches_end => {
@@ -168,10 +169,13 @@ fn read_outputs(
                     outputs: first..first + outputs,
                     position: sequence.computed + sequence.rows - outputs,
                 };
-                evaluation.read(backend, team, chunk, reaches_end);
+                evaluation.read(backend, team, chunk, is_last);
             }
         }
         sequence.computed += gained;
+        if reaches_end {
+            sequence.take_next_branch();
+        }
         first += outputs;
     }
 }

@@ -5,11 +5,18 @@
 
 #![forbid(unsafe_code)]
 
+mod input_map;
+
+pub use input_map::{InputMap, MIXED_BLOCK, TRIT_FACTORS, hadamard};
+
 /// Columns that share one activation scale. Rows are padded to whole blocks.
 pub const BLOCK: usize = 32;
 
 /// Columns that share the outer scales of the two-level formats.
 pub const SUPER_BLOCK: usize = 256;
+
+/// Columns that share a scale and an offset in QTEA.
+pub const QTEA_GROUP: usize = 128;
 
 /// How a matrix's weights follow from its codes. `c` is the column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,13 +35,16 @@ pub enum Format {
     Q5Affine,
     /// `scales[c / 256] * sub_scales[c / 16] * (code - 32)`
     Q6,
+    /// `scales[c / 128] * (code - 1)`, then `offsets` and `residuals` as further columns. Their
+    /// inputs come from [`InputMap::Qtea`].
+    Qtea { salient: usize },
 }
 
 impl Format {
     /// The largest legal code.
     pub const fn max_code(self) -> u8 {
         match self {
-            Self::Ternary { .. } => 2,
+            Self::Ternary { .. } | Self::Qtea { .. } => 2,
             Self::Q4 | Self::Q4Affine => 15,
             Self::Q5 | Self::Q5Affine => 31,
             Self::Q6 => 63,
@@ -57,13 +67,22 @@ impl Format {
             Self::Ternary { group: None } => cols.next_multiple_of(BLOCK),
             Self::Q4 | Self::Q5 | Self::Q8 => BLOCK,
             Self::Q4Affine | Self::Q5Affine | Self::Q6 => SUPER_BLOCK,
+            Self::Qtea { .. } => QTEA_GROUP,
+        }
+    }
+
+    /// How many offsets and how many residuals follow `cols` coded columns.
+    pub const fn float_cols(self, cols: usize) -> [usize; 2] {
+        match self {
+            Self::Qtea { salient } => [cols.div_ceil(QTEA_GROUP), salient],
+            _ => [0, 0],
         }
     }
 }
 
 /// One row of a matrix, a byte for each code. The fields that a format does not use are empty.
 ///
-/// Only a ternary format keeps `scales` in full precision: the others hold `f16` values.
+/// Only the ternary formats keep `scales` in full precision: the others hold `f16` values.
 #[derive(Clone, Debug)]
 pub struct CodedRow {
     /// One for each column, then padding to a whole block. Padding may be any legal code.
@@ -72,6 +91,9 @@ pub struct CodedRow {
     pub mins: Vec<f32>,
     pub sub_scales: Vec<i8>,
     pub sub_mins: Vec<i8>,
+    pub offsets: Vec<f32>,
+    /// See [`e4m3`].
+    pub residuals: Vec<u8>,
 }
 
 impl CodedRow {
@@ -84,18 +106,26 @@ impl CodedRow {
             Format::Q6 => (0, 2 * padded / BLOCK, 0),
             _ => (0, 0, 0),
         };
+        let [offsets, residuals] = format.float_cols(cols);
         Self {
             codes: vec![format.zero_code(); padded],
             scales: vec![0.0; scales],
             mins: vec![0.0; mins],
             sub_scales: vec![0; sub_scales],
             sub_mins: vec![0; sub_mins],
+            offsets: vec![0.0; offsets],
+            residuals: vec![0; residuals],
         }
     }
 
-    /// Writes the row's weights, one for each column.
+    /// Writes the row's weights, one for each coded column and each float one.
     pub fn dequantize(&self, format: Format, weights: &mut [f32]) {
         const RUN: usize = BLOCK / 2;
+        let (weights, floats) =
+            weights.split_at_mut(weights.len() - self.offsets.len() - self.residuals.len());
+        let values = self.offsets.iter().copied().chain(self.residuals.iter().copied().map(e4m3));
+        floats.iter_mut().zip(values).for_each(|(weight, value)| *weight = value);
+
         let span = format.scale_span(weights.len());
         let zero = f32::from(format.zero_code());
         let runs = weights.chunks_mut(RUN).zip(self.codes.chunks(RUN));
@@ -114,4 +144,11 @@ impl CodedRow {
             }
         }
     }
+}
+
+/// A float of a sign, four bits of exponent and three of mantissa. Readers refuse its NaN.
+pub fn e4m3(byte: u8) -> f32 {
+    let (exponent, mantissa) = (byte >> 3 & 15, u32::from(byte & 7));
+    let units = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
+    units as f32 / if byte < 128 { 512.0 } else { -512.0 }
 }

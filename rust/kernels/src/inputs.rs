@@ -12,6 +12,8 @@ use crate::elementwise::{max_magnitude, update};
 pub enum Rounding {
     /// To int8, with a scale for each block of 32, which contains outliers.
     Blocks,
+    /// As [`Rounding::Blocks`], and followed by this many more values that stay floats.
+    BlocksAndFloats(usize),
     /// To int8, with one scale for the row, as ternary models are trained. The row's largest
     /// magnitude counts as at least `floor`.
     Token { floor: f32 },
@@ -43,10 +45,17 @@ impl Block {
 const BLOCK_WORDS: usize = size_of::<Block>() / size_of::<f32>();
 
 impl Rounding {
+    /// How many values a row has after its columns.
+    pub fn floats(self) -> usize {
+        if let Self::BlocksAndFloats(floats) = self { floats } else { 0 }
+    }
+
     /// How many words hold a row of `cols` rounded activations.
     pub fn row_words(self, cols: usize) -> usize {
         match self {
-            Self::Blocks => cols.div_ceil(BLOCK) * BLOCK_WORDS,
+            Self::Blocks | Self::BlocksAndFloats(_) => {
+                cols.div_ceil(BLOCK) * BLOCK_WORDS + self.floats()
+            }
             // The sum of the whole row follows the blocks.
             Self::Token { .. } => cols.div_ceil(BLOCK) * BLOCK_WORDS + 1,
             Self::Float { .. } => cols,
@@ -79,6 +88,19 @@ impl<'a> Inputs<'a> {
         }
     }
 
+    /// The values that a token's row stands for.
+    pub fn values(&self, token: usize) -> Vec<f64> {
+        let (row, cols) = (self.slice(token..token + 1).words, self.cols);
+        let widened = |floats: &'a [f32]| floats.iter().copied().map(f64::from);
+        if let Rounding::Float { .. } = self.rounding {
+            return widened(row).collect();
+        }
+        let (blocks, rest) = row.split_at(Rounding::Blocks.row_words(cols));
+        let values = |block: &Block| block.values.map(|x| f64::from(x) * f64::from(block.scale));
+        let rounded = bytemuck::cast_slice(blocks).iter().flat_map(values).take(cols);
+        rounded.chain(widened(&rest[..self.rounding.floats()])).collect()
+    }
+
     pub(crate) fn row_words(&self) -> usize {
         self.rounding.row_words(self.cols)
     }
@@ -95,9 +117,14 @@ impl Isa {
     /// Rounds a row into [`Rounding::row_words`] words. A value that is not finite makes a NaN
     /// scale, so that it shows in the results.
     pub fn round(self, rounding: Rounding, x: &[f32], words: &mut [f32]) {
+        let (x, floats) = x.split_at(x.len() - rounding.floats());
         assert_eq!(words.len(), rounding.row_words(x.len()));
+        let (words, kept) = words.split_at_mut(words.len() - floats.len());
+        kept.copy_from_slice(floats);
         dispatch!(self, |s| match rounding {
-            Rounding::Blocks => _ = round_blocks(s, x, None, bytemuck::cast_slice_mut(words)),
+            Rounding::Blocks | Rounding::BlocksAndFloats(_) => {
+                round_blocks(s, x, None, bytemuck::cast_slice_mut(words));
+            }
             Rounding::Token { floor } => {
                 let (sum, blocks) = words.split_last_mut().expect("the row ends with its sum");
                 let factor = int8_factor(max_magnitude(s, x), floor);

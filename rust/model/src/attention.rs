@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use citric_checkpoint::{Config, Layer, LayerConfig};
+use citric_checkpoint::{Config, LayerConfig, Norm};
 use citric_kernels::Floats;
 use citric_kernels::attention::{self, Queries, SEGMENT_TOKENS, visible};
 use citric_kernels::matrix::STRIP;
@@ -11,7 +11,6 @@ use citric_pool::{PerWorker, Team};
 use crate::PAGE_TOKENS;
 use crate::batch::{Batch, Span};
 use crate::cache::Cache;
-use crate::matrix::Matrix;
 use crate::ops::Ops;
 use crate::rows::Rows;
 
@@ -39,7 +38,8 @@ pub struct Attention {
 pub struct Site<'a> {
     pub config: &'a Config,
     pub index: usize,
-    pub weights: &'a Layer<Matrix>,
+    /// For each query head when attending, and for each key when storing.
+    pub norm: Option<&'a Norm>,
     pub batch: &'a Batch<'a>,
     /// Each row's queries, then its keys and its values, if the layer has its own.
     pub projected: &'a Rows,
@@ -150,7 +150,7 @@ impl Attention {
             for (row, position) in (*first_row..).zip(positions.clone()) {
                 key.copy_from_slice(&site.projected[row][keys_at + *head * dim..][..dim]);
                 value.copy_from_slice(&site.projected[row][values_at + *head * dim..][..dim]);
-                math.norm(key, site.weights.key_norm.as_ref());
+                math.norm(key, site.norm);
                 math.isa.rope(key, &self.turns[layer.rope][row]);
                 if site.config.value_norm {
                     math.isa.rms_norm(value, None, math.eps);
@@ -187,7 +187,7 @@ impl Attention {
                 queries
                     .copy_from_slice(&site.projected[row][kv_head * heads * dim..][..heads * dim]);
                 for query in queries.chunks_exact_mut(dim) {
-                    math.norm(query, site.weights.query_norm.as_ref());
+                    math.norm(query, site.norm);
                     math.isa.rope(query, &self.turns[layer.rope][row]);
                 }
             }

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use citric_checkpoint::Config;
+use citric_checkpoint::{Config, LayerConfig};
 use citric_kernels::Isa;
 use citric_kernels::attention::{CacheType, HeadLayout};
 use citric_pool::HugeBuffer;
 
-use crate::Error;
+use crate::{Error, PAGE_TOKENS};
 
 /// Pages come from slabs of about this size, which become resident as they are written.
 const SLAB_BYTES: usize = 64 << 20;
@@ -65,9 +65,32 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(config: &Config, isa: Isa, cache_type: CacheType) -> Self {
+        Self::sharing(config, isa, cache_type, |_| None)
+    }
+
+    /// For sequences that pass through each layer once and whole. A layer writes over an earlier
+    /// one's keys and values, unless another is yet to read them.
+    pub fn rolling(config: &Config, isa: Isa) -> Self {
+        let size = |index: usize| {
+            let LayerConfig { window, kv_heads, head_dim, .. } = config.layers[index];
+            let is_read = config.layers.iter().any(|layer| layer.kv_source == Some(index));
+            (!is_read).then_some((window, kv_heads, head_dim))
+        };
+        let earlier =
+            |index| (0..index).find(|&other| size(other).is_some() && size(other) == size(index));
+        Self::sharing(config, isa, CacheType::F32, earlier)
+    }
+
+    /// `reuse` names the earlier layer whose place a layer may take.
+    fn sharing(
+        config: &Config,
+        isa: Isa,
+        cache_type: CacheType,
+        reuse: impl Fn(usize) -> Option<usize>,
+    ) -> Self {
         let (mut groups, mut layers) = (Vec::<CacheGroup>::new(), Vec::new());
-        for layer in &config.layers {
-            if let Some(source) = layer.kv_source {
+        for (index, layer) in config.layers.iter().enumerate() {
+            if let Some(source) = layer.kv_source.or_else(|| reuse(index)) {
                 layers.push(layers[source]);
                 continue;
             }
@@ -115,6 +138,15 @@ impl Cache {
         }
         store.used += 1;
         Ok(PageId(store.used as u32 - 1))
+    }
+
+    /// Pages for a whole sequence, as [`crate::Span::pages`].
+    pub fn allocate_for(&mut self, tokens: usize) -> Result<Vec<Vec<Option<PageId>>>, Error> {
+        let groups = self.groups.len();
+        let pages = |group| {
+            (0..tokens.div_ceil(PAGE_TOKENS)).map(|_| self.allocate(group).map(Some)).collect()
+        };
+        (0..groups).map(pages).collect()
     }
 
     pub fn release(&mut self, group: usize, page: PageId) {

@@ -1,23 +1,82 @@
-//! Typical hidden states, from text that the model samples itself.
+//! Typical activations, from text that the model samples itself.
 
-use citric_checkpoint::Progress;
+use citric_checkpoint::{Config, Importance, Linear, Norm, Progress, Tensor, Weights};
+use citric_kernels::attention::CacheType;
 use citric_pool::Team;
 use fastrand::Rng;
 
+use crate::cache::Cache;
 use crate::head::ExactHead;
 use crate::load::report;
+use crate::matrix::{self, Matrix};
+use crate::ops::Ops;
+use crate::products::{Kernels, Products};
 use crate::profile::Profile;
-use crate::transformer::Transformer;
-use crate::{Error, Options, PAGE_TOKENS, Span};
+use crate::rows::Rows;
+use crate::transformer::{Pass, State, Transformer};
+use crate::{Error, Options, Span};
 
 const SEQUENCES: usize = 32;
 const SAMPLED_TOKENS: usize = 32;
 const LONGEST_PROMPT: usize = 64;
 const SEED: u64 = 0x006c_656d_6f6e;
 
+/// How large each input of each matrix is, when the model runs on `weights`.
+pub fn importance(
+    weights: Weights<Tensor>,
+    config: &Config,
+    options: &Options,
+    team: &Team,
+    progress: &Progress,
+) -> Result<Importance, Error> {
+    let mut head = ExactHead::new(weights.head.clone(), config, options, team)?;
+    let (weights, kernels) = matrix::lay_out(weights, config, options, team, progress)?;
+    let mut transformer = Transformer::new(config, weights, options.isa, team.threads());
+    // One cache type for all, so that the weights do not depend on the `kv` option.
+    let mut state = State::new(Cache::new(config, options.isa, CacheType::F16));
+    let mut observer = Observer { kernels, importance: Importance::new() };
+    hidden_states(&mut transformer, &mut observer, &mut state, &mut head, options, team, progress)?;
+    Ok(observer.importance)
+}
+
+/// Adds up the squares of the inputs on their way to the kernels.
+struct Observer {
+    kernels: Kernels,
+    importance: Importance,
+}
+
+impl Products<Matrix> for Observer {
+    fn take(&mut self, ops: Ops, x: &Rows, norm: Option<&Norm>, linears: &[&Linear<Matrix>]) {
+        let (mut squares, mut row) = (vec![0.0; x.width()], vec![0.0; x.width()]);
+        for index in 0..x.len() {
+            row.copy_from_slice(&x[index]);
+            ops.math.norm(&mut row, norm);
+            // Each token counts alike. A sequence's first can be a thousand times the others.
+            ops.math.isa.rms_norm(&mut row, None, f32::MIN_POSITIVE);
+            squares.iter_mut().zip(&row).for_each(|(sum, x)| *sum += x * x);
+        }
+        for linear in linears {
+            let sums = self.importance.entry(linear.weight.role.clone()).or_default();
+            sums.resize(squares.len(), 0.0);
+            ops.math.isa.add(sums, &squares);
+        }
+        self.kernels.take(ops, x, norm, linears);
+    }
+
+    fn project(&mut self, ops: Ops, linears: &[&Linear<Matrix>], out: &mut Rows) {
+        self.kernels.project(ops, linears, out);
+    }
+
+    fn project_gated(&mut self, ops: Ops, pair: &[&Linear<Matrix>; 2], out: &mut Rows) {
+        self.kernels.project_gated(ops, pair, out);
+    }
+}
+
 /// The final hidden state at each sampled position, by sequence.
 pub fn hidden_states(
-    transformer: &mut Transformer,
+    transformer: &mut Transformer<Matrix>,
+    products: &mut impl Products<Matrix>,
+    state: &mut State,
     head: &mut ExactHead,
     options: &Options,
     team: &Team,
@@ -43,15 +102,9 @@ pub fn hidden_states(
         }
     };
 
-    let cache = &mut transformer.cache;
-    let mut pages = vec![vec![Vec::new(); cache.groups().len()]; SEQUENCES];
-    for (prompt, groups) in pending.iter().zip(&mut pages) {
-        for (group, pages) in groups.iter_mut().enumerate() {
-            for _ in 0..(prompt.len() + SAMPLED_TOKENS).div_ceil(PAGE_TOKENS) {
-                pages.push(Some(cache.allocate(group)?));
-            }
-        }
-    }
+    let pages =
+        pending.iter().map(|prompt| state.cache.allocate_for(prompt.len() + SAMPLED_TOKENS));
+    let pages = pages.collect::<Result<Vec<_>, _>>()?;
 
     let (mut positions, mut states) = ([0; SEQUENCES], vec![Vec::new(); SEQUENCES]);
     let outputs: Vec<usize> = (0..SEQUENCES).collect();
@@ -64,24 +117,24 @@ pub fn hidden_states(
             outputs: 1,
         };
         transformer.forward(
-            team,
+            &mut Pass { team, products, profile: &mut Profile::default() },
+            state,
             &(0..SEQUENCES).map(span).collect::<Vec<_>>(),
-            &mut Profile::default(),
         );
-        let logits = &*head.logits(team, transformer.outputs(), &outputs)?;
+        let logits = &*head.logits(team, &state.x, &outputs)?;
         let draws: Vec<f32> = outputs.iter().map(|_| rng.f32()).collect();
         let tokens = team.map(SEQUENCES, |i| {
             let logits = &logits[i * vocab..][..vocab];
             sample(logits, options.isa.log_sum_exp(logits), draws[i])
         });
         for (i, token) in tokens.into_iter().enumerate() {
-            states[i].push(transformer.outputs()[i].to_vec());
+            states[i].push(state.x[i].to_vec());
             positions[i] += pending[i].len();
             pending[i] = vec![token];
         }
     }
     report(progress, "Calibrating", SAMPLED_TOKENS, SAMPLED_TOKENS)?;
-    transformer.cache.clear();
+    state.cache.clear();
     Ok(states)
 }
 

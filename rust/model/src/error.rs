@@ -19,6 +19,8 @@ pub enum Error {
     TooWide { name: String, cols: usize },
     #[error("tensor `{0}` holds NaN or infinite values; download or convert the model again")]
     NotFinite(String),
+    #[error("each window needs 1 to {context} token ids below {vocab_size}; check the tokenizer")]
+    Window { context: usize, vocab_size: usize },
     #[error("head=\"sketch\" cannot be used, because {0}; use head=\"auto\"")]
     NoSketch(&'static str),
 }

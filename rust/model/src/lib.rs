@@ -7,8 +7,10 @@
 
 mod attention;
 mod batch;
+mod blocks;
 mod cache;
 mod calibration;
+mod check;
 mod error;
 mod head;
 mod info;
@@ -16,6 +18,7 @@ mod load;
 mod matrix;
 mod ops;
 mod options;
+mod products;
 mod profile;
 mod rows;
 mod transformer;
@@ -28,18 +31,24 @@ pub use citric_kernels::attention::PAGE_TOKENS;
 use citric_pool::Team;
 
 pub use batch::Span;
+pub use blocks::{Blocks, Multiply, Product, Stream};
 pub use cache::{CacheGroup, PageId};
+pub use check::{MatrixCheck, check_matrices};
 pub use error::Error;
 pub use head::{Candidate, MAX_SHORTLIST_TOP_K, Query};
 pub use info::Info;
 pub use options::{HeadChoice, KvChoice, Options};
 
 use head::{ExactHead, SketchHead};
+use matrix::Matrix;
+use products::Kernels;
 use profile::Profile;
-use transformer::Transformer;
+use transformer::{Pass, State, Transformer};
 
 pub struct Model {
-    transformer: Transformer,
+    transformer: Transformer<Matrix>,
+    kernels: Kernels,
+    state: State,
     exact: ExactHead,
     sketch: Option<SketchHead>,
     info: Info,
@@ -56,28 +65,29 @@ impl Model {
     }
 
     pub fn cache_groups(&self) -> &[CacheGroup] {
-        self.transformer.cache.groups()
+        self.state.cache.groups()
     }
 
     /// A page of arbitrary contents.
     pub fn allocate_page(&mut self, group: usize) -> Result<PageId, Error> {
-        self.transformer.cache.allocate(group)
+        self.state.cache.allocate(group)
     }
 
     pub fn release_page(&mut self, group: usize, page: PageId) {
-        self.transformer.cache.release(group, page);
+        self.state.cache.release(group, page);
     }
 
     /// Runs one step, and writes its keys and values to the spans' pages. The outputs are numbered
     /// from 0 in the order of the spans, and last until the next step.
     pub fn forward(&mut self, team: &Team, spans: &[Span]) {
-        self.transformer.forward(team, spans, &mut self.profile);
+        let mut pass = Pass { team, products: &mut self.kernels, profile: &mut self.profile };
+        self.transformer.forward(&mut pass, &mut self.state, spans);
     }
 
     /// The exact head's logits, `[outputs.len(), vocab_size]`.
     pub fn logits(&mut self, team: &Team, outputs: &[usize]) -> Result<&mut [f32], Error> {
         self.profile.start(team);
-        let logits = self.exact.logits(team, self.transformer.outputs(), outputs)?;
+        let logits = self.exact.logits(team, &self.state.x, outputs)?;
         self.profile.lap(team, "exact head");
         Ok(logits)
     }
@@ -93,7 +103,7 @@ impl Model {
     /// If the model has no sketch.
     pub fn shortlists(&mut self, team: &Team, queries: &[Query]) -> &mut [Vec<Candidate>] {
         let sketch = self.sketch.as_mut().expect("the model has a sketch");
-        sketch.shortlists(team, &self.exact, self.transformer.outputs(), queries, &mut self.profile)
+        sketch.shortlists(team, &self.exact, &self.state.x, queries, &mut self.profile)
     }
 
     pub fn set_profiling(&mut self, enabled: bool) {

@@ -2,13 +2,14 @@
 
 use std::ops::ControlFlow;
 
-use citric_checkpoint::{Checkpoint, Progress, cache};
+use citric_checkpoint::{Calibration, Checkpoint, Progress, Tensor, Weights, cache};
 use citric_pool::{Team, available_memory};
 
+use crate::cache::Cache;
 use crate::head::{self, ExactHead, SketchHead};
 use crate::info::{Sizes, Verdict};
 use crate::profile::Profile;
-use crate::transformer::Transformer;
+use crate::transformer::{State, Transformer};
 use crate::{Error, HeadChoice, Info, Model, Options, calibration, matrix};
 
 impl Model {
@@ -25,11 +26,12 @@ impl Model {
             return Err(Error::TooLarge { needed, available });
         }
 
-        let weights = checkpoint.weights(options.weights, &options.cache_dir, team, progress)?;
+        let weights = weights(checkpoint, options, team, progress)?;
         let mut exact = ExactHead::new(weights.head.clone(), config, options, team)?;
-        let (weights, arena) = matrix::lay_out(weights, options, team, progress)?;
-        let sizes = Sizes { matrices: arena.len(), head: exact.bytes() };
-        let mut transformer = Transformer::new(checkpoint, weights, arena, options, team);
+        let (weights, mut kernels) = matrix::lay_out(weights, config, options, team, progress)?;
+        let sizes = Sizes { matrices: kernels.bytes(), head: exact.bytes() };
+        let mut transformer = Transformer::new(config, weights, options.isa, team.threads());
+        let mut state = State::new(Cache::new(config, options.isa, options.cache_type(checkpoint)));
 
         let (sketch, reason) = match options.reason_for_exact_head(config)? {
             Some(reason) => (None, reason.to_owned()),
@@ -41,6 +43,8 @@ impl Model {
                 let blob = cache::blob(&options.cache_dir, &name, || {
                     let states = calibration::hidden_states(
                         &mut transformer,
+                        &mut kernels,
+                        &mut state,
                         &mut exact,
                         options,
                         team,
@@ -61,7 +65,7 @@ impl Model {
 
         let info =
             Info::new(checkpoint, options, sizes, Verdict { sketch: sketch.is_some(), reason })?;
-        Ok(Self { transformer, exact, sketch, info, profile: Profile::default() })
+        Ok(Self { transformer, kernels, state, exact, sketch, info, profile: Profile::default() })
     }
 
     /// What [`Self::info`] would say if a sketch passed its check, from the file's headers alone.
@@ -80,6 +84,18 @@ impl Model {
             verdict,
         )
     }
+}
+
+/// The weights that `options` ask for, packed and calibrated if this is their first use.
+pub fn weights(
+    checkpoint: &Checkpoint,
+    options: &Options,
+    team: &Team,
+    progress: &Progress,
+) -> Result<Weights<Tensor>, Error> {
+    let run = |draft| calibration::importance(draft, checkpoint.config(), options, team, progress);
+    let calibration = Calibration { name: options.isa.name(), run: &run };
+    checkpoint.weights(options.weights, Some(calibration), &options.cache_dir, team, progress)
 }
 
 /// Tells `progress`, which may end the load.

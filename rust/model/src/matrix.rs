@@ -1,18 +1,23 @@
 //! Laying a checkpoint's tensors out for the kernels, side by side on huge pages.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use citric_checkpoint::{Progress, Tensor, Weights};
-use citric_formats::CodedRow;
+use citric_checkpoint::{Config, Progress, Tensor, Weights};
+use citric_formats::{CodedRow, InputMap};
 use citric_kernels::matrix::{Layout, MAX_COLS};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
 use crate::load::report;
+use crate::products::Kernels;
 use crate::{Error, Options};
 
 /// A matrix in an arena.
 pub struct Matrix {
+    /// Such as `layers.3.up`.
+    pub role: String,
     pub layout: Layout,
+    pub input_map: Option<Arc<InputMap>>,
     offset: usize,
 }
 
@@ -20,29 +25,36 @@ impl Matrix {
     pub fn bytes<'a>(&self, arena: &'a [u8]) -> &'a [u8] {
         &arena[self.offset..][..self.layout.bytes()]
     }
+
+    pub fn shares_inputs_with(&self, other: &Self) -> bool {
+        self.input_map.as_ref().map(Arc::as_ptr) == other.input_map.as_ref().map(Arc::as_ptr)
+    }
 }
 
 pub fn layout_of(tensor: &Tensor, options: &Options) -> Result<Layout, Error> {
-    if tensor.cols() > MAX_COLS {
-        return Err(Error::TooWide { name: tensor.name().to_owned(), cols: tensor.cols() });
-    }
     let format = tensor.format().filter(|_| !options.is_reference());
-    Ok(Layout::new(options.isa, format, tensor.rows(), tensor.cols()))
+    let cols = if format.is_some() { tensor.coded_cols() } else { tensor.cols() };
+    if cols > MAX_COLS {
+        return Err(Error::TooWide { name: tensor.name().to_owned(), cols });
+    }
+    Ok(Layout::new(options.isa, format, tensor.rows(), cols))
 }
 
 /// Packs the decoder's matrices into one arena.
 pub fn lay_out(
     weights: Weights<Tensor>,
+    config: &Config,
     options: &Options,
     team: &Team,
     progress: &Progress,
-) -> Result<(Weights<Matrix>, HugeBuffer), Error> {
+) -> Result<(Weights<Matrix>, Kernels), Error> {
     let (mut places, mut total) = (Vec::new(), 0);
-    let weights = weights.try_map(|_, tensor| {
+    let weights = weights.try_map(|role, tensor| {
         let (layout, offset) = (layout_of(&tensor, options)?, total);
         total += layout.bytes().next_multiple_of(64);
+        let input_map = layout.format().and(tensor.input_map().cloned());
         places.push((tensor, layout, offset));
-        Ok::<_, Error>(Matrix { layout, offset })
+        Ok::<_, Error>(Matrix { role: role.into(), layout, input_map, offset })
     })?;
     let mut arena = HugeBuffer::resident(total, team)?;
     for (tensor, layout, offset) in places {
@@ -50,7 +62,7 @@ pub fn lay_out(
         pack(&tensor, layout, &mut arena[offset..][..layout.bytes()], team)?;
     }
     report(progress, "Loading", total, total)?;
-    Ok((weights, arena))
+    Ok((weights, Kernels::new(arena, options.isa, options.rounding(config), team.threads())))
 }
 
 /// Writes `tensor` to `bytes` in `layout`, and lets go of the file's pages.
@@ -80,6 +92,7 @@ pub fn pack(tensor: &Tensor, layout: Layout, bytes: &mut [u8], team: &Team) -> R
                         tensor.read_codes(row, coded);
                         check(&coded.scales);
                         check(&coded.mins);
+                        check(&coded.offsets);
                         layout.pack_codes(row, coded, strip.row(plane));
                     } else {
                         tensor.read_floats(row, floats);

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use citric_checkpoint::{Linear, Norm};
+use citric_checkpoint::{Config, Norm};
+use citric_formats::InputMap;
 use citric_kernels::matrix::{self, Layout, STRIP, Strip};
 use citric_kernels::{Activation, Floats, Inputs, Isa};
 use citric_pool::{PerWorker, Team};
 
-use crate::matrix::Matrix;
 use crate::rows::{Rounded, Rows};
 
 /// Tokens that meet a strip of weights together: enough to pay for unpacking it, and few enough
@@ -18,7 +18,7 @@ const TILE_TOKENS: usize = 128;
 #[derive(Default)]
 pub struct Workspace {
     scratch: Box<matrix::Scratch>,
-    sums: [Floats; 2],
+    pub sums: [Floats; 2],
 }
 
 impl Workspace {
@@ -63,95 +63,48 @@ pub fn fill_strips(
 #[derive(Clone, Copy)]
 pub struct Ops<'a> {
     pub team: &'a Team<'a>,
-    pub math: Math<'a>,
+    pub math: &'a Math,
 }
 
 /// The part of [`Ops`] that workers share.
-#[derive(Clone, Copy)]
-pub struct Math<'a> {
+pub struct Math {
     pub isa: Isa,
     pub eps: f32,
     pub activation: Activation,
-    pub arena: &'a [u8],
-    pub workspaces: &'a PerWorker<Workspace>,
+    pub workspaces: PerWorker<Workspace>,
 }
 
-impl Math<'_> {
-    pub fn norm(self, x: &mut [f32], weight: Option<&Norm>) {
+impl Math {
+    pub fn new(config: &Config, isa: Isa, threads: usize) -> Self {
+        let activation = match config.activation {
+            citric_checkpoint::Activation::Silu => Activation::Silu,
+            citric_checkpoint::Activation::GeluTanh => Activation::GeluTanh,
+            citric_checkpoint::Activation::ReluSquared => Activation::ReluSquared,
+        };
+        let workspaces = PerWorker::new(threads, Workspace::default);
+        Self { isa, eps: config.norm_eps, activation, workspaces }
+    }
+
+    pub fn norm(&self, x: &mut [f32], weight: Option<&Norm>) {
         if let Some(weight) = weight {
             self.isa.rms_norm(x, Some(weight), self.eps);
         }
     }
-
-    fn linear<'w>(
-        self,
-        space: &'w mut Workspace,
-        buffer: usize,
-        linear: &Linear<Matrix>,
-        strip: usize,
-        inputs: Inputs,
-    ) -> &'w mut [Strip] {
-        let sums = space.multiply(
-            buffer,
-            linear.weight.layout,
-            linear.weight.bytes(self.arena),
-            strip,
-            inputs,
-        );
-        if let Some(bias) = &linear.bias {
-            let bias = &bias[strip * STRIP..bias.len().min((strip + 1) * STRIP)];
-            sums.iter_mut().for_each(|sums| self.isa.add(&mut sums[..bias.len()], bias));
-        }
-        sums
-    }
 }
 
 impl Ops<'_> {
-    /// Rounds `norm(x)` for the next matrices.
-    pub fn round<'r>(self, x: &Rows, norm: Option<&Norm>, rounded: &'r mut Rounded) -> Inputs<'r> {
-        let math = self.math;
-        rounded.fill(self.team, [x.len(), x.width()], |index, row| {
-            row.copy_from_slice(&x[index]);
-            math.norm(row, norm);
-        })
-    }
-
-    /// Writes the results of `linears` side by side, each but the last padded to whole strips.
-    pub fn project(self, inputs: Inputs, linears: &[&Linear<Matrix>], out: &mut Rows) {
-        let math = self.math;
-        let rows = linears.iter().map(|linear| linear.weight.layout.rows());
-        let width = rows.fold(0_usize, |width, rows| width.next_multiple_of(STRIP) + rows);
-        fill_strips(
-            self.team,
-            math.workspaces,
-            out.reshape(inputs.tokens(), width),
-            |space, mut strip, tokens| {
-                let mut linears = linears;
-                while strip >= linears[0].weight.layout.strips() {
-                    strip -= linears[0].weight.layout.strips();
-                    linears = &linears[1..];
-                }
-                math.linear(space, 0, linears[0], strip, inputs.slice(tokens))
-            },
-        );
-    }
-
-    /// `out = activation(gate(x)) * up(x)`
-    pub fn project_gated(
+    /// Rounds `map(norm(x))` for the next matrices.
+    pub fn round(
         self,
-        inputs: Inputs,
-        gate: &Linear<Matrix>,
-        up: &Linear<Matrix>,
-        out: &mut Rows,
+        x: &Rows,
+        norm: Option<&Norm>,
+        map: Option<&InputMap>,
+        rounded: &mut Rounded,
     ) {
         let math = self.math;
-        out.reshape(inputs.tokens(), gate.weight.layout.rows());
-        fill_strips(self.team, math.workspaces, out, |space, strip, tokens| {
-            math.linear(space, 0, gate, strip, inputs.slice(tokens.clone()));
-            math.linear(space, 1, up, strip, inputs.slice(tokens));
-            let [gates, ups] = &mut space.sums;
-            math.isa.gate(math.activation, gates, ups);
-            gates.as_chunks().0
+        rounded.fill_through(self.team, map, [x.len(), x.width()], |index, row| {
+            row.copy_from_slice(&x[index]);
+            math.norm(row, norm);
         });
     }
 

@@ -34,7 +34,7 @@ pub struct Options<'a> {
     pub cache_dir: PathBuf,
     /// About how many tokens the sketch passes on to be rescored.
     pub sketch_candidates: Option<usize>,
-    /// Openings for the text that calibration samples. Called only if a sketch must be built.
+    /// Openings for the text that calibration samples. Called only at a first load.
     pub seed_prompts: &'a (dyn Fn() -> Vec<Vec<u32>> + Sync),
 }
 
@@ -63,9 +63,7 @@ impl Options<'_> {
     /// For the inputs of the decoder's projections.
     pub(crate) fn rounding(&self, config: &Config) -> Rounding {
         match config.token_rounding {
-            rounding if self.is_reference() => Rounding::Float {
-                token_floor: rounding.filter(|r| r.in_reference).map(|r| r.floor),
-            },
+            _ if self.is_reference() => reference_rounding(config),
             Some(rounding) => Rounding::Token { floor: rounding.floor },
             None => Rounding::Blocks,
         }
@@ -90,4 +88,10 @@ impl Options<'_> {
             _ => Ok(obstacle),
         }
     }
+}
+
+/// None, but for the rounding that defines a BitNet model.
+pub(crate) fn reference_rounding(config: &Config) -> Rounding {
+    let defining = config.token_rounding.filter(|rounding| rounding.in_reference);
+    Rounding::Float { token_floor: defining.map(|rounding| rounding.floor) }
 }

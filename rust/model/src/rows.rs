@@ -1,7 +1,8 @@
 //! Buffers with a row for each token of a step. They grow to the largest step and stay.
 
-use std::ops::{Index, Range};
+use std::ops::{Index, IndexMut, Range};
 
+use citric_formats::InputMap;
 use citric_kernels::{Floats, Inputs, Isa, Rounding};
 use citric_pool::{PerWorker, Team};
 
@@ -21,6 +22,10 @@ impl Rows {
 
     pub fn len(&self) -> usize {
         self.values.len().checked_div(self.width).unwrap_or(0)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.values.is_empty()
     }
 
     pub fn width(&self) -> usize {
@@ -56,11 +61,19 @@ impl Index<usize> for Rows {
     }
 }
 
+impl IndexMut<usize> for Rows {
+    fn index_mut(&mut self, row: usize) -> &mut [f32] {
+        &mut self.values[row * self.width..][..self.width]
+    }
+}
+
 /// Rows that are ready to be multiplied by a matrix.
 pub struct Rounded {
     isa: Isa,
+    /// For inputs that pass through no map.
+    usual: Rounding,
     rounding: Rounding,
-    rows: Rows,
+    pub rows: Rows,
     cols: usize,
     spare: PerWorker<Floats>,
 }
@@ -69,6 +82,7 @@ impl Rounded {
     pub fn new(isa: Isa, rounding: Rounding, threads: usize) -> Self {
         Self {
             isa,
+            usual: rounding,
             rounding,
             rows: Rows::default(),
             cols: 1,
@@ -80,16 +94,31 @@ impl Rounded {
     pub fn fill(
         &mut self,
         team: &Team,
+        shape: [usize; 2],
+        make: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Inputs<'_> {
+        self.fill_through(team, None, shape, make)
+    }
+
+    /// The same for what `map` makes of the rows.
+    pub fn fill_through(
+        &mut self,
+        team: &Team,
+        map: Option<&InputMap>,
         [len, cols]: [usize; 2],
         make: impl Fn(usize, &mut [f32]) + Sync,
     ) -> Inputs<'_> {
-        self.cols = cols;
-        self.rows.reshape(len, self.rounding.row_words(cols)).update(
+        self.cols = map.map_or(cols, InputMap::coded_cols);
+        self.rounding = map.map_or(self.usual, rounding_after);
+        let mapped_cols = map.map_or(0, InputMap::width);
+        self.rows.reshape(len, self.rounding.row_words(self.cols)).update(
             team,
             |index, words, worker| {
                 let mut spare = self.spare.get(worker);
-                make(index, spare.resize(cols));
-                self.isa.round(self.rounding, &spare, words);
+                let (row, mapped) = spare.resize(cols + mapped_cols).split_at_mut(cols);
+                make(index, row);
+                map.inspect(|map| map.apply(row, mapped));
+                self.isa.round(self.rounding, if map.is_some() { mapped } else { row }, words);
             },
         );
         self.inputs()
@@ -97,5 +126,15 @@ impl Rounded {
 
     pub fn inputs(&self) -> Inputs<'_> {
         Inputs::new(&self.rows.values, self.cols, self.rounding)
+    }
+}
+
+fn rounding_after(map: &InputMap) -> Rounding {
+    match map {
+        // Mixing leaves few outliers, and one trit errs far more than one scale for the token does.
+        // That allows the quicker integer kernel.
+        InputMap::Mixed { widths, .. } if widths.is_empty() => Rounding::Token { floor: 1e-20 },
+        InputMap::Mixed { .. } => Rounding::Blocks,
+        InputMap::Qtea { .. } => Rounding::BlocksAndFloats(map.float_cols()),
     }
 }

@@ -2,208 +2,244 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use citric_checkpoint::{Checkpoint, Config, Layer, PerLayerGate, PerLayerInputs, Weights};
-use citric_kernels::{Activation, Isa};
-use citric_pool::{HugeBuffer, PerWorker, Team};
+use citric_checkpoint::{Config, Layer, Linear, Norm, PerLayerGate, PerLayerInputs, Weights};
+use citric_kernels::Isa;
+use citric_pool::Team;
 
-use crate::Options;
 use crate::attention::{Attention, Site};
 use crate::batch::{Batch, Span};
 use crate::cache::Cache;
-use crate::matrix::Matrix;
-use crate::ops::{Math, Ops, Workspace, fill_strips};
+use crate::ops::{Math, Ops};
+use crate::products::Products;
 use crate::profile::Profile;
-use crate::rows::{Rounded, Rows};
+use crate::rows::Rows;
 
-pub struct Transformer {
+/// `M` is the type of a matrix, which only the [`Products`] look into.
+pub struct Transformer<M> {
     pub config: Config,
-    pub cache: Cache,
-    isa: Isa,
-    weights: Weights<Matrix>,
-    arena: HugeBuffer,
-    workspaces: PerWorker<Workspace>,
+    pub weights: Weights<M>,
+    math: Math,
     attention: Attention,
-    buffers: Buffers,
+    scratch: Scratch,
+}
+
+/// What passes from one layer to the next.
+pub struct State {
+    pub cache: Cache,
+    /// The residual stream, `[tokens, hidden]`. After a step, the normed states of its outputs.
+    pub x: Rows,
+    /// Each layer's own embedding, `[tokens, layers * size]`, in models that have one.
+    layer_inputs: Rows,
+}
+
+impl State {
+    pub fn new(cache: Cache) -> Self {
+        Self { cache, x: Rows::default(), layer_inputs: Rows::default() }
+    }
 }
 
 /// Each has a row for each token of the step.
-struct Buffers {
-    /// The residual stream, `[hidden]`.
-    x: Rows,
-    /// What a block adds to it, `[hidden]`.
+#[derive(Default)]
+struct Scratch {
+    /// What a block adds to the residual stream.
     delta: Rows,
     /// Queries, keys and values.
     projected: Rows,
     /// The attended heads, or the MLP's gated product.
     inner: Rows,
-    /// Each layer's own embedding, `[layers, size]`, in models that have one.
-    layer_inputs: Rows,
-    /// The input of the next matrix.
-    rounded: Rounded,
 }
 
-impl Transformer {
-    pub fn new(
-        checkpoint: &Checkpoint,
-        weights: Weights<Matrix>,
-        arena: HugeBuffer,
-        options: &Options,
-        team: &Team,
-    ) -> Self {
-        let config = checkpoint.config();
-        let rounded = Rounded::new(options.isa, options.rounding(config), team.threads());
-        let [x, delta, projected, inner, layer_inputs] = Default::default();
+/// What a pass runs on.
+pub struct Pass<'a, P> {
+    pub team: &'a Team<'a>,
+    pub products: &'a mut P,
+    pub profile: &'a mut Profile,
+}
+
+impl<P> Pass<'_, P> {
+    fn lap(&mut self, phase: &'static str) {
+        self.profile.lap(self.team, phase);
+    }
+
+    /// `out = linears(norm(x))`, in two phases.
+    fn project<M>(
+        &mut self,
+        ops: Ops,
+        (x, norm): (&Rows, Option<&Norm>),
+        linears: &[&Linear<M>],
+        out: &mut Rows,
+        [rounding, product]: [&'static str; 2],
+    ) where
+        P: Products<M>,
+    {
+        self.products.take(ops, x, norm, linears);
+        self.lap(rounding);
+        self.products.project(ops, linears, out);
+        self.lap(product);
+    }
+}
+
+const PER_LAYER: &str = "per-layer inputs";
+
+impl<M: Sync> Transformer<M> {
+    pub fn new(config: &Config, weights: Weights<M>, isa: Isa, threads: usize) -> Self {
         Self {
             config: config.clone(),
-            cache: Cache::new(config, options.isa, options.cache_type(checkpoint)),
-            isa: options.isa,
             weights,
-            arena,
-            workspaces: PerWorker::new(team.threads(), Workspace::default),
-            attention: Attention::new(config, team.threads()),
-            buffers: Buffers { x, delta, projected, inner, layer_inputs, rounded },
+            math: Math::new(config, isa, threads),
+            attention: Attention::new(config, threads),
+            scratch: Scratch::default(),
         }
     }
 
-    /// The normed hidden states of the last step's outputs.
-    pub fn outputs(&self) -> &Rows {
-        &self.buffers.x
+    pub fn forward(
+        &mut self,
+        pass: &mut Pass<impl Products<M>>,
+        state: &mut State,
+        spans: &[Span],
+    ) {
+        let mut batch = Batch::new(spans.iter().copied());
+        pass.profile.start(pass.team);
+        self.begin(pass.team, &batch);
+        self.embed(pass, state, &batch);
+        for index in 0..self.config.layers.len() {
+            self.layer(pass, state, &mut batch, index);
+        }
+        self.finish(pass.team, state);
+        pass.lap("final norm");
     }
 
-    pub fn forward(&mut self, team: &Team, spans: &[Span], profile: &mut Profile) {
-        let Self { config, cache, weights, attention, buffers: b, .. } = self;
-        let activation = match config.activation {
-            citric_checkpoint::Activation::Silu => Activation::Silu,
-            citric_checkpoint::Activation::GeluTanh => Activation::GeluTanh,
-            citric_checkpoint::Activation::ReluSquared => Activation::ReluSquared,
-        };
-        let math = Math {
-            isa: self.isa,
-            eps: config.norm_eps,
-            activation,
-            arena: &self.arena,
-            workspaces: &self.workspaces,
-        };
-        let ops = Ops { team, math };
-        let last_to_cache = config.layers.iter().rposition(|layer| layer.kv_source.is_none());
-        let mut batch = Batch::new(spans.iter().copied());
-        profile.start(team);
+    /// Readies the layers for a batch's positions.
+    pub fn begin(&mut self, team: &Team, batch: &Batch) {
+        self.attention.begin(team, &self.config, batch);
+    }
 
-        b.x.reshape(batch.rows.len(), config.hidden_size).update(team, |row, x, _| {
+    pub fn embed(&mut self, pass: &mut Pass<impl Products<M>>, state: &mut State, batch: &Batch) {
+        let Self { config, weights, math, scratch, .. } = self;
+        state.x.reshape(batch.rows.len(), config.hidden_size).update(pass.team, |row, x, _| {
             weights.embedding.read_floats(batch.rows[row].0 as usize, x);
             math.isa.scale(x, config.embedding_scale);
         });
+        pass.lap("embedding");
         if let Some(per_layer) = &weights.per_layer {
-            b.embed_per_layer(ops, per_layer, &batch);
+            scratch.embed_per_layer(pass, math, state, per_layer, batch);
         }
-        attention.begin(team, config, &batch);
-        profile.lap(team, "embedding");
+    }
 
-        for (index, layer) in weights.layers.iter().enumerate() {
-            let inputs = ops.round(&b.x, Some(&layer.attention_norm), &mut b.rounded);
-            profile.lap(team, "norm before attention");
-            if let (Some(key), Some(value)) = (&layer.key, &layer.value) {
-                ops.project(inputs, &[&layer.query, key, value], &mut b.projected);
-                profile.lap(team, "query, key, value");
-                attention.store(
-                    ops,
-                    Site { config, index, weights: layer, batch: &batch, projected: &b.projected },
-                    cache,
-                );
-                profile.lap(team, "caching");
-            } else {
-                ops.project(inputs, &[&layer.query], &mut b.projected);
-                profile.lap(team, "query, key, value");
-            }
+    pub fn layer(
+        &mut self,
+        pass: &mut Pass<impl Products<M>>,
+        state: &mut State,
+        batch: &mut Batch,
+        index: usize,
+    ) {
+        let Self { config, weights, math, attention, scratch: s } = self;
+        let (layer, ops) = (&weights.layers[index], Ops { team: pass.team, math });
 
-            // Once the cache has all that it needs, only the rows that need logits go on.
-            if Some(index) == last_to_cache {
-                let kept = batch.keep_outputs();
-                attention.keep(&kept);
-                for rows in [&mut b.x, &mut b.projected, &mut b.layer_inputs] {
-                    rows.keep(&kept);
-                }
-            }
+        let input = (&state.x, Some(&layer.attention_norm));
+        let phases = ["norm before attention", "query, key, value"];
+        if let (Some(key), Some(value)) = (&layer.key, &layer.value) {
+            pass.project(ops, input, &[&layer.query, key, value], &mut s.projected, phases);
+            let site = Site {
+                config,
+                index,
+                norm: layer.key_norm.as_ref(),
+                batch,
+                projected: &s.projected,
+            };
+            attention.store(ops, site, &mut state.cache);
+            pass.lap("caching");
+        } else {
+            pass.project(ops, input, &[&layer.query], &mut s.projected, phases);
+        }
 
-            let site =
-                Site { config, index, weights: layer, batch: &batch, projected: &b.projected };
-            attention.attend(ops, site, cache, &mut b.inner);
-            profile.lap(team, "attention");
-            let inputs = ops.round(&b.inner, layer.attention_sub_norm.as_ref(), &mut b.rounded);
-            profile.lap(team, "rounding after attention");
-            ops.project(inputs, &[&layer.output], &mut b.delta);
-            profile.lap(team, "attention output");
-            ops.add(&mut b.x, &b.delta, layer.post_attention_norm.as_ref());
-
-            b.feed_forward(ops, layer, profile);
-            if let Some(gate) = &layer.per_layer {
-                b.mix_in_layer_input(ops, gate, index);
-                profile.lap(team, "per-layer inputs");
-            }
-            if let Some(scalar) = layer.scalar {
-                b.x.update(team, |_, x, _| math.isa.scale(x, scalar));
+        // Once the cache has all that it needs, only the rows that need logits go on.
+        if Some(index) == config.layers.iter().rposition(|layer| layer.kv_source.is_none()) {
+            let kept = batch.keep_outputs();
+            attention.keep(&kept);
+            for rows in [&mut state.x, &mut s.projected, &mut state.layer_inputs] {
+                rows.keep(&kept);
             }
         }
 
-        b.x.update(team, |_, x, _| math.norm(x, Some(&weights.final_norm)));
-        profile.lap(team, "final norm");
+        let site =
+            Site { config, index, norm: layer.query_norm.as_ref(), batch, projected: &s.projected };
+        attention.attend(ops, site, &state.cache, &mut s.inner);
+        pass.lap("attention");
+        let input = (&s.inner, layer.attention_sub_norm.as_ref());
+        let phases = ["rounding after attention", "attention output"];
+        pass.project(ops, input, &[&layer.output], &mut s.delta, phases);
+        ops.add(&mut state.x, &s.delta, layer.post_attention_norm.as_ref());
+
+        s.feed_forward(pass, math, &mut state.x, layer);
+        if let Some(gate) = &layer.per_layer {
+            s.mix_in_layer_input(pass, math, state, gate, index);
+        }
+        if let Some(scalar) = layer.scalar {
+            state.x.update(pass.team, |_, x, _| math.isa.scale(x, scalar));
+        }
+    }
+
+    pub fn finish(&self, team: &Team, state: &mut State) {
+        state.x.update(team, |_, x, _| self.math.norm(x, Some(&self.weights.final_norm)));
     }
 }
 
-impl Buffers {
-    fn feed_forward(&mut self, ops: Ops, layer: &Layer<Matrix>, profile: &mut Profile) {
-        let inputs = ops.round(&self.x, Some(&layer.mlp_norm), &mut self.rounded);
-        profile.lap(ops.team, "norm before the MLP");
-        ops.project_gated(inputs, &layer.gate, &layer.up, &mut self.inner);
-        profile.lap(ops.team, "gate and up");
-        let inputs = ops.round(&self.inner, layer.mlp_sub_norm.as_ref(), &mut self.rounded);
-        profile.lap(ops.team, "rounding in the MLP");
-        ops.project(inputs, &[&layer.down], &mut self.delta);
-        profile.lap(ops.team, "down");
-        ops.add(&mut self.x, &self.delta, layer.post_mlp_norm.as_ref());
+impl Scratch {
+    fn feed_forward<M>(
+        &mut self,
+        pass: &mut Pass<impl Products<M>>,
+        math: &Math,
+        x: &mut Rows,
+        layer: &Layer<M>,
+    ) {
+        let (ops, gate_and_up) = (Ops { team: pass.team, math }, [&layer.gate, &layer.up]);
+        pass.products.take(ops, x, Some(&layer.mlp_norm), &gate_and_up);
+        pass.lap("norm before the MLP");
+        pass.products.project_gated(ops, &gate_and_up, &mut self.inner);
+        pass.lap("gate and up");
+        let input = (&self.inner, layer.mlp_sub_norm.as_ref());
+        pass.project(ops, input, &[&layer.down], &mut self.delta, ["rounding in the MLP", "down"]);
+        ops.add(x, &self.delta, layer.post_mlp_norm.as_ref());
     }
 
     /// Each layer's input is the mean, at unit variance, of a table's row and a projection of `x`.
-    fn embed_per_layer(&mut self, ops: Ops, weights: &PerLayerInputs<Matrix>, batch: &Batch) {
-        let Ops { team, math } = ops;
-        let (projection, size, hidden) = (&weights.projection, weights.norm.len(), self.x.width());
-        let inputs = ops.round(&self.x, None, &mut self.rounded);
-        self.inner.reshape(batch.rows.len(), projection.layout.rows());
-        fill_strips(team, math.workspaces, &mut self.inner, |space, strip, tokens| {
-            space.multiply(
-                0,
-                projection.layout,
-                projection.bytes(math.arena),
-                strip,
-                inputs.slice(tokens),
-            )
-        });
-        self.inner.update(team, |_, projected, _| {
+    fn embed_per_layer<M>(
+        &mut self,
+        pass: &mut Pass<impl Products<M>>,
+        math: &Math,
+        State { x, layer_inputs, .. }: &mut State,
+        PerLayerInputs { table, projection, norm }: &PerLayerInputs<M>,
+        batch: &Batch,
+    ) {
+        let (ops, size, hidden) = (Ops { team: pass.team, math }, norm.len(), x.width());
+        pass.project(ops, (x, None), &[projection], &mut self.inner, [PER_LAYER; 2]);
+        self.inner.update(ops.team, |_, projected, _| {
             math.isa.scale(projected, (hidden as f32).sqrt().recip());
-            projected.chunks_exact_mut(size).for_each(|part| math.norm(part, Some(&weights.norm)));
+            projected.chunks_exact_mut(size).for_each(|part| math.norm(part, Some(norm)));
         });
-        self.layer_inputs.reshape(batch.rows.len(), self.inner.width()).update(
-            team,
-            |row, inputs, _| {
-                weights.table.read_floats(batch.rows[row].0 as usize, inputs);
-                math.isa.scale(inputs, (size as f32).sqrt());
-                math.isa.add(inputs, &self.inner[row]);
-                math.isa.scale(inputs, FRAC_1_SQRT_2);
-            },
-        );
+        layer_inputs.reshape(x.len(), self.inner.width()).update(ops.team, |row, inputs, _| {
+            table.read_floats(batch.rows[row].0 as usize, inputs);
+            math.isa.scale(inputs, (size as f32).sqrt());
+            math.isa.add(inputs, &self.inner[row]);
+            math.isa.scale(inputs, FRAC_1_SQRT_2);
+        });
     }
 
-    fn mix_in_layer_input(&mut self, ops: Ops, weights: &PerLayerGate<Matrix>, layer: usize) {
-        let Ops { team, math } = ops;
-        ops.project(ops.round(&self.x, None, &mut self.rounded), &[&weights.gate], &mut self.inner);
-        self.inner.update(team, |row, gate, _| {
-            math.isa.gate(math.activation, gate, &self.layer_inputs[row][layer * gate.len()..]);
+    fn mix_in_layer_input<M>(
+        &mut self,
+        pass: &mut Pass<impl Products<M>>,
+        math: &Math,
+        State { x, layer_inputs, .. }: &mut State,
+        PerLayerGate { gate, projection, norm }: &PerLayerGate<M>,
+        layer: usize,
+    ) {
+        let ops = Ops { team: pass.team, math };
+        pass.project(ops, (x, None), &[gate], &mut self.inner, [PER_LAYER; 2]);
+        self.inner.update(ops.team, |row, gate, _| {
+            math.isa.gate(math.activation, gate, &layer_inputs[row][layer * gate.len()..]);
         });
-        ops.project(
-            ops.round(&self.inner, None, &mut self.rounded),
-            &[&weights.projection],
-            &mut self.delta,
-        );
-        ops.add(&mut self.x, &self.delta, Some(&weights.norm));
+        pass.project(ops, (&self.inner, None), &[projection], &mut self.delta, [PER_LAYER; 2]);
+        ops.add(x, &self.delta, Some(norm));
     }
 }

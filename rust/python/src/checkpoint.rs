@@ -2,13 +2,16 @@
 
 use std::path::PathBuf;
 
-use citric_model::Model;
+use citric_model::{Model, check_matrices};
+use citric_pool::Pool;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pythonize::pythonize;
 
-use crate::arguments::{Int, layout, precision};
+use crate::arguments::{Int, layout, optional_positive, precision};
+use crate::blocks::Matrix;
 use crate::errors::{model_error, raise};
+use crate::relay::Callbacks;
 
 #[pyclass(frozen, module = "citric_rs._core")]
 pub struct Checkpoint(pub citric_checkpoint::Checkpoint);
@@ -16,8 +19,10 @@ pub struct Checkpoint(pub citric_checkpoint::Checkpoint);
 #[pymethods]
 impl Checkpoint {
     #[new]
-    fn new(py: Python, path: PathBuf) -> PyResult<Self> {
-        py.detach(|| citric_checkpoint::Checkpoint::open(&path)).map(Self).map_err(model_error)
+    #[pyo3(signature = (path, overlay=None))]
+    fn new(py: Python, path: PathBuf, overlay: Option<PathBuf>) -> PyResult<Self> {
+        let open = || citric_checkpoint::Checkpoint::open_under(&path, overlay.as_deref());
+        py.detach(open).map(Self).map_err(model_error)
     }
 
     fn config<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -48,6 +53,34 @@ impl Checkpoint {
         let options = layout(weights, head, kv, context)?;
         let info = py.detach(|| Model::preview(&self.0, &options));
         Ok(pythonize(py, &info.map_err(|error| raise(error.into()))?)?)
+    }
+
+    fn fingerprint(&self) -> String {
+        self.0.fingerprint()
+    }
+
+    fn matrices(&self) -> Vec<Matrix> {
+        self.0.matrices().iter().map(|(role, tensor)| Matrix::new(role, tensor)).collect()
+    }
+
+    fn float_tensors(&self) -> Option<Vec<Matrix>> {
+        Some(self.0.float_tensors()?.iter().map(|tensor| Matrix::new("", tensor)).collect())
+    }
+
+    #[pyo3(signature = (threads=None))]
+    fn check_matrices<'py>(
+        &self,
+        py: Python<'py>,
+        threads: Option<Int>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (options, threads) =
+            (layout("auto", "exact", "auto", None)?, optional_positive("threads", threads)?);
+        let checks = Callbacks::default().serve(py, |line| {
+            let progress = |stage: &str, done, total| line.progress(stage, done, total);
+            Ok(Pool::new(threads)?
+                .run(|team| check_matrices(&self.0, &options, team, &progress))?)
+        })?;
+        Ok(pythonize(py, &checks)?)
     }
 
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

@@ -12,8 +12,8 @@ use pythonize::pythonize;
 use crate::arguments::{self, Int, count, optional_count, optional_positive};
 use crate::checkpoint::Checkpoint;
 use crate::errors::raise;
-use crate::loading::{self, Callbacks};
-use crate::request::Request;
+use crate::relay::Callbacks;
+use crate::request::{Request, Scoring};
 use crate::waiting::answer;
 
 #[pyclass(frozen, module = "citric_rs._core")]
@@ -59,8 +59,12 @@ impl Engine {
             prefix_cache,
             step_tokens: step_tokens.unwrap_or(Settings::default().step_tokens),
         };
-        let callbacks = Callbacks { progress, seed_prompts };
-        let (engine, info) = loading::load(py, &checkpoint.0, options, &settings, &callbacks)?;
+        let (engine, info) =
+            Callbacks { progress, seed_prompts, multiply: None }.serve(py, |line| {
+                let options = Options { seed_prompts: &|| line.seed_prompts(), ..options };
+                let progress = |stage: &str, done, total| line.progress(stage, done, total);
+                citric_engine::Engine::load(&checkpoint.0, &options, &settings, &progress)
+            })?;
         Ok(Self { engine, info })
     }
 
@@ -147,6 +151,20 @@ impl Engine {
         token_ids: Vec<Int>,
     ) -> PyResult<Bound<'py, PyArray1<f32>>> {
         array(py, answer(py, self.engine.score(self.prompt(token_ids)?))?)
+    }
+
+    #[pyo3(signature = (context, endings, alternatives=0))]
+    fn score_endings(
+        &self,
+        context: Vec<Int>,
+        endings: Vec<Vec<Int>>,
+        alternatives: Int,
+    ) -> PyResult<Scoring> {
+        let endings = endings.into_iter().map(|ending| self.tokens("an ending", ending));
+        let (endings, alternatives) =
+            (endings.collect::<PyResult<Vec<_>>>()?, count("logprobs", alternatives)?);
+        let pending = self.engine.score_endings(self.prompt(context)?, &endings, alternatives);
+        pending.map(Scoring).map_err(raise)
     }
 
     fn compare_heads<'py>(

@@ -3,11 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod blocks;
 mod checkpoint;
 mod engine;
 mod errors;
-mod loading;
 mod machine;
+mod relay;
 mod request;
 mod waiting;
 
@@ -15,10 +16,11 @@ mod waiting;
 mod module {
     #[pymodule_export]
     use crate::{
+        blocks::{Blocks, Matrix, Stream},
         checkpoint::{Checkpoint, gguf_metadata},
         engine::Engine,
         machine::{check_kernels, cpu, limits},
-        request::{Doorbell, Request, Update},
+        request::{Doorbell, Request, Scoring, Update},
     };
 
     #[pymodule_export]

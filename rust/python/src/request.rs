@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
-use citric_engine::Finish;
+use citric_engine::{Finish, Logprobs, Pending};
 use pyo3::prelude::*;
 use pythonize::pythonize;
 
@@ -95,6 +95,18 @@ impl Update {
             Some(Finish::Stop(token)) => Some(token),
             _ => None,
         }
+    }
+}
+
+#[pyclass(frozen, module = "citric_rs._core")]
+pub struct Scoring(pub Pending<Vec<Logprobs>>);
+
+#[pymethods]
+impl Scoring {
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<Option<Vec<(f32, Pairs)>>> {
+        let found = wait(py, timeout, |timeout| self.0.wait(timeout))?;
+        Ok(found.map(|tokens| tokens.into_iter().map(|token| (token.chosen, token.best)).collect()))
     }
 }
 

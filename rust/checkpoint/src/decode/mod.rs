@@ -1,6 +1,7 @@
 //! One row of stored bytes to codes or floats.
 
 pub mod blocks;
+pub mod qtea;
 pub mod trits;
 
 use half::f16;

@@ -106,10 +106,11 @@ fn blocks<const BYTES: usize, const LEN: usize>(
     }
 }
 
-fn trit5(bytes: &[u8], codes: &mut [u8]) {
+pub fn trit5(bytes: &[u8], codes: &mut [u8]) {
     look_up(&TRITS_OF, bytes, codes);
+    let last = codes.len().div_ceil(5) - 1;
     let tail = codes.as_chunks_mut::<5>().1;
-    tail.copy_from_slice(&TRITS_OF[usize::from(bytes[bytes.len() - 1])][..tail.len()]);
+    tail.copy_from_slice(&TRITS_OF[usize::from(bytes[last])][..tail.len()]);
 }
 
 /// A byte is a base-3 fraction of 256. Runs of 32, 16 and 4 bytes give 5, 5 and 4 planes.

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use crate::fields::{Fields, TEXT, TOKENS, bad_key};
 use crate::mapping::Bytes;
-use crate::source::{self, Entries, MappedFile, Source};
+use crate::source::{Entries, MappedFile, Source};
 use crate::{Error, Metadata, Result, safetensors};
 
 pub const INDEX: &str = "model.safetensors.index.json";
@@ -31,11 +31,14 @@ pub fn open(path: &Path) -> Result<Source> {
     } else {
         vec![MappedFile::open(path)?]
     };
+    open_files(folder, files)
+}
+
+/// Opens safetensors files whose config is in `folder`.
+pub fn open_files(folder: &Path, files: Vec<MappedFile>) -> Result<Source> {
     let mut entries = Entries::new();
     for file in &files {
-        safetensors::read(&file.bytes)
-            .and_then(|header| source::extend(&mut entries, header.tensors))
-            .map_err(|error| error.at(&file.path))?;
+        safetensors::add_tensors(&mut entries, file)?;
     }
     entries.retain(|name, _| !family::is_unused(name));
 
@@ -75,7 +78,7 @@ fn parts(index: &Path) -> Result<BTreeSet<String>> {
     list().map_err(|error| error.at(index))
 }
 
-fn read_json(path: &Path) -> Result<Option<Metadata>> {
+pub fn read_json(path: &Path) -> Result<Option<Metadata>> {
     match Bytes::map(path) {
         Ok(bytes) => serde_json::from_slice(&bytes)
             .map(Some)

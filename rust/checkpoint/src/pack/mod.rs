@@ -1,28 +1,23 @@
 //! Gives every matrix a format, packing into the cache those that were stored without one.
-//!
-//! A packed matrix is a `U8` tensor with a row for each row. Its name ends in its type: `.q4_0` and
-//! `.q8_0` are GGML's blocks, with the last one padded; `.trit5` has an `F32` `.scales` beside it.
 
+mod job;
 mod quantize;
 pub mod ternary;
 
 use std::collections::HashMap;
-use std::ops::Range;
 
-use citric_formats::{BLOCK, Format};
+use citric_formats::Format;
 use citric_pool::Team;
 
 use crate::cache::{Slot, Writer};
-use crate::encoding::Encoding;
 use crate::layout::{Layout, Projections};
 use crate::source::Entries;
 use crate::{Error, Progress, Result, Tensor, Weights, report};
+use job::Job;
+pub use job::packed_bytes;
 
 /// The head's name among those of [`Weights::try_map`].
 pub const HEAD: &str = "head";
-
-/// Pieces that each thread packs between reports, after which their source pages are let go.
-const PIECES_PER_ROUND: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Precision {
@@ -87,19 +82,24 @@ impl Policy {
     }
 }
 
-struct Job {
-    role: String,
-    tensor: Tensor,
-    target: Format,
+/// For each matrix, by its name in [`Weights::try_map`], the sum of squares of each input.
+pub type Importance = HashMap<String, Vec<f32>>;
+
+/// A way to learn which columns matter most.
+pub struct Calibration<'a, E> {
+    /// Tells apart the ways that give different results. It goes into a file name.
+    pub name: &'a str,
+    pub run: &'a dyn Fn(Weights<Tensor>) -> Result<Importance, E>,
 }
 
-pub fn prepare(
+pub fn prepare<E: From<Error>>(
     stored: Weights<Tensor>,
     policy: Policy,
+    calibration: Option<Calibration<E>>,
     slot: &Slot,
     team: &Team,
     progress: &Progress,
-) -> Result<Weights<Tensor>> {
+) -> Result<Weights<Tensor>, E> {
     let mut jobs = Vec::new();
     let weights = map_with_head(stored, |role, tensor| {
         let tensor = tensor.survey(team)?;
@@ -118,19 +118,37 @@ pub fn prepare(
     let read = |mut entries: Entries| -> Option<HashMap<&str, Tensor>> {
         jobs.iter().map(|job| Some((job.role.as_str(), job.read(&mut entries)?))).collect()
     };
-    let write = |writer: &mut Writer| {
-        let (mut done, total) = (0, jobs.iter().map(|job| job.tensor.stored_bytes()).sum());
-        for job in &jobs {
-            let bytes = job.tensor.stored_bytes();
-            let on_rows =
-                |rows| report(progress, "packing", done + bytes / job.tensor.rows() * rows, total);
-            job.write(writer, policy, team, on_rows)?;
-            done += bytes;
-        }
-        report(progress, "packing", total, total)
+    let with = |mut packed: HashMap<&str, Tensor>| {
+        map_with_head(weights.clone(), |role, tensor| Ok(packed.remove(role).unwrap_or(tensor)))
     };
-    let mut packed = slot.get_or_build(&names, Some(team), progress, read, write)?;
-    map_with_head(weights, |role, tensor| Ok(packed.remove(role).unwrap_or(tensor)))
+    let write = |writer: &mut Writer| -> Result<(), E> {
+        let (mut done, total) = (0, jobs.iter().map(|job| job.tensor.stored_bytes()).sum());
+        let mut drafts = Vec::new();
+        for job in &jobs {
+            let room = job.declare(writer, policy, team)?;
+            room.fill(writer, None, team, |bytes| {
+                report(progress, "packing", done + bytes, total)
+            })?;
+            done += room.source_bytes();
+            drafts.extend((room.format == Format::Q4).then_some((&job.role, room)));
+        }
+        report(progress, "packing", total, total)?;
+
+        // The model runs on its first rounding, to show which inputs the second should favour.
+        let Some(calibration) = calibration.filter(|_| !drafts.is_empty()) else { return Ok(()) };
+        let draft = read(writer.written()?).ok_or_else(|| writer.unreadable())?;
+        let importance = (calibration.run)(with(draft)?)?;
+        let (mut done, total) = (0, drafts.iter().map(|(_, room)| room.source_bytes()).sum());
+        for (role, room) in drafts {
+            let importance = importance.get(role).map(Vec::as_slice);
+            room.fill(writer, importance, team, |bytes| {
+                report(progress, "refining", done + bytes, total)
+            })?;
+            done += room.source_bytes();
+        }
+        Ok(report(progress, "refining", total, total)?)
+    };
+    Ok(with(slot.get_or_build(&names, Some(team), progress, read, write)?)?)
 }
 
 fn map_with_head(
@@ -139,191 +157,4 @@ fn map_with_head(
 ) -> Result<Weights<Tensor>> {
     let weights = weights.try_map(&mut f)?;
     Ok(Weights { head: f(HEAD, weights.head.clone())?, ..weights })
-}
-
-/// How the cache stores a format: the type, the end of its name, and the scales beside each row.
-fn storage(format: Format, cols: usize) -> (Encoding, &'static str, usize) {
-    match format {
-        Format::Ternary { .. } => {
-            (Encoding::Trit5, "trit5", cols.div_ceil(format.scale_span(cols)))
-        }
-        Format::Q4 => (Encoding::Q4_0, "q4_0", 0),
-        Format::Q8 => (Encoding::Q8_0, "q8_0", 0),
-        _ => unreachable!("nothing is packed as {format:?}"),
-    }
-}
-
-pub fn packed_bytes(tensor: &Tensor, format: Format) -> usize {
-    let (encoding, _, scales) = storage(format, tensor.cols());
-    tensor.rows() * (encoding.row_bytes(tensor.cols()) + scales * size_of::<f32>())
-}
-
-impl Job {
-    fn name(&self, end: &str) -> String {
-        format!("{}.{end}", self.role)
-    }
-
-    fn read(&self, entries: &mut Entries) -> Option<Tensor> {
-        let (rows, cols) = (self.tensor.rows(), self.tensor.cols());
-        let scales = entries.remove(&self.name("scales"));
-        let format = match &scales {
-            Some(scales) => ternary::formats()
-                .find(|&f| scales.bytes.len() == rows * storage(f, cols).2 * size_of::<f32>())?,
-            None => self.target,
-        };
-        let (encoding, end, _) = storage(format, cols);
-        let codes = entries.remove(&self.name(end))?.bytes;
-        if codes.len() != rows * encoding.row_bytes(cols) {
-            return None;
-        }
-        let tensor = Tensor::new(&self.name(end), codes, encoding, rows, cols);
-        Some(match (scales, format) {
-            (Some(scales), Format::Ternary { group }) => tensor.with_scales(scales.bytes, group),
-            _ => tensor,
-        })
-    }
-
-    fn write(
-        &self,
-        writer: &mut Writer,
-        policy: Policy,
-        team: &Team,
-        on_rows: impl Fn(usize) -> Result<()>,
-    ) -> Result<()> {
-        let mut tensor = self.tensor.clone();
-        let mut format = self.target;
-        if self.role != HEAD {
-            if policy.masters {
-                tensor = tensor.ternarized(team)?;
-            }
-            format = ternary::format_of(&tensor, team).unwrap_or(format);
-        }
-        let (rows, cols) = (tensor.rows(), tensor.cols());
-        let (encoding, end, scale_count) = storage(format, cols);
-        let row_bytes = encoding.row_bytes(cols);
-        let codes_at = writer.declare(&self.name(end), "U8", [rows, row_bytes]);
-        let scales_at = (scale_count > 0)
-            .then(|| writer.declare(&self.name("scales"), "F32", [rows, scale_count]));
-
-        let (writer, step) = (&*writer, tensor.piece_rows());
-        let round = step * PIECES_PER_ROUND * team.threads();
-        for first in (0..rows).step_by(round) {
-            on_rows(first)?;
-            let results = team.map(round.min(rows - first).div_ceil(step), |piece| {
-                let start = first + piece * step;
-                let (codes, scales) = pack_rows(&tensor, start..rows.min(start + step), format)?;
-                writer.write(codes_at + start * row_bytes, &codes)?;
-                scales_at.map_or(Ok(()), |at| {
-                    writer.write(
-                        at + start * scale_count * size_of::<f32>(),
-                        bytemuck::cast_slice(&scales),
-                    )
-                })
-            });
-            tensor.release();
-            results.into_iter().collect::<Result<()>>()?;
-        }
-        Ok(())
-    }
-}
-
-fn pack_rows(tensor: &Tensor, rows: Range<usize>, format: Format) -> Result<(Vec<u8>, Vec<f32>)> {
-    let cols = tensor.cols();
-    let mut codes = Vec::with_capacity(rows.len() * storage(format, cols).0.row_bytes(cols));
-    let mut scales = Vec::new();
-    let mut values = vec![0.0; cols.next_multiple_of(BLOCK)];
-    for row in rows {
-        tensor.read_floats(row, &mut values[..cols]);
-        if let Format::Ternary { .. } = format {
-            ternary::pack(&values[..cols], format.scale_span(cols), &mut codes, &mut scales);
-            continue;
-        }
-        for block in values.as_chunks().0 {
-            let unfit = || Error::not_finite(tensor.name());
-            match format {
-                Format::Q4 => codes.extend_from_slice(&quantize::q4_0(block).ok_or_else(unfit)?),
-                _ => codes.extend_from_slice(&quantize::q8_0(block).ok_or_else(unfit)?),
-            }
-        }
-    }
-    Ok((codes, scales))
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::testing::{Random, coded_values_of, float_tensor, go_on, on_team, seeded};
-
-    /// The matrix after a trip through the cache.
-    fn packed(values: &[f32], cols: usize, target: Format) -> Result<Tensor> {
-        let folder = tempfile::tempdir().unwrap();
-        let job = Job { role: "up".into(), tensor: float_tensor(values, cols), target };
-        let policy = Policy {
-            precision: Precision::Auto,
-            masters: false,
-            sensitive_outputs: false,
-            quantized: false,
-        };
-        on_team(|team| {
-            Slot::new(folder.path(), "model", "source".into()).get_or_build(
-                &["trit5", "scales"].map(|end| job.name(end)),
-                Some(team),
-                &go_on,
-                |mut entries| job.read(&mut entries),
-                |writer| job.write(writer, policy, team, |_| Ok(())),
-            )
-        })
-    }
-
-    fn ternary(random: &mut Random, rows: usize, cols: usize, group: usize) -> Vec<f32> {
-        let mut values = vec![0.0; rows * cols];
-        for group in values.chunks_mut(cols).flat_map(|row| row.chunks_mut(group)) {
-            let scale = random.normal();
-            group.fill_with(|| (random.below(3) as f32 - 1.0) * scale);
-        }
-        values
-    }
-
-    proptest! {
-        #![proptest_config(seeded())]
-
-        #[test]
-        fn ternary_values_are_kept(seed: u64, rows in 1_usize..5, cols in 1_usize..700, blocks in 1_usize..24) {
-            let values = ternary(&mut Random(seed), rows, cols, blocks * BLOCK);
-            let tensor = packed(&values, cols, Format::Q4).unwrap();
-            prop_assert_eq!(tensor.encoding(), Encoding::Trit5);
-            prop_assert_eq!(coded_values_of(&tensor), values);
-        }
-
-        #[test]
-        fn floats_of_any_width_stay_close(seed: u64, cols in 1_usize..200, wide: bool) {
-            let mut random = Random(seed);
-            let values: Vec<_> = (0..7 * cols).map(|_| random.normal()).collect();
-            let (target, step) = if wide { (Format::Q8, 0.004) } else { (Format::Q4, 0.25) };
-            let bound = step * quantize::largest_magnitude(&values);
-            for (found, value) in coded_values_of(&packed(&values, cols, target).unwrap()).iter().zip(&values) {
-                prop_assert!((found - value).abs() <= bound);
-            }
-        }
-    }
-
-    #[test]
-    fn the_widest_group_is_chosen() {
-        for (span, group) in [(512, None), (256, Some(256)), (128, Some(128)), (96, Some(32))] {
-            let tensor = packed(&ternary(&mut Random(1), 3, 512, span), 512, Format::Q4).unwrap();
-            assert_eq!(tensor.format(), Some(Format::Ternary { group }));
-        }
-    }
-
-    #[test]
-    fn the_last_value_of_a_long_matrix_counts() {
-        let mut values = ternary(&mut Random(1), 1100, 512, 512);
-        assert_eq!(coded_values_of(&packed(&values, 512, Format::Q4).unwrap()), values);
-        *values.last_mut().unwrap() = 9.0;
-        assert_eq!(packed(&values, 512, Format::Q4).unwrap().format(), Some(Format::Q4));
-        *values.last_mut().unwrap() = f32::NAN;
-        assert!(matches!(packed(&values, 512, Format::Q4), Err(Error::BadValues { .. })));
-    }
 }

@@ -8,6 +8,21 @@ use half::f16;
 /// Where the search may put a block's extreme value, in steps from zero. Plain Q4_0 puts it at 8.
 const REACHES: [f32; 8] = [7.0, 7.3, 7.6, 7.8, 8.0, 8.3, 8.6, 9.0];
 
+/// Where a few columns matter most, it pays to look longer for a grid that happens to suit them.
+/// A negative reach puts the extreme value on the side that has one code fewer.
+const MANY_REACHES: [f32; 48] = {
+    let (mut reaches, mut index) = ([0.0; 48], 0);
+    while index < reaches.len() {
+        let place = index as f32;
+        reaches[index] = if index < 32 { 6.0 + 0.11 * place } else { -5.6 - 0.14 * (place - 32.0) };
+        index += 1;
+    }
+    reaches
+};
+
+/// No column counts for less than this share of its block's most important one.
+const LEAST_IMPORTANCE: f32 = 1e-4;
+
 /// Adding this leaves a small number's nearest integer in the low bits of the sum.
 const ROUNDER: f32 = 12_582_912.0;
 
@@ -18,14 +33,28 @@ pub fn largest_magnitude(values: &[f32]) -> f32 {
     )
 }
 
+/// Each column's importance within its block. `None` if calibration broke down.
+pub fn block_weights(importance: &[f32]) -> Option<Vec<[f32; BLOCK]>> {
+    let weights = |block: &[f32]| {
+        let most = largest_magnitude(block).max(f32::MIN_POSITIVE);
+        array::from_fn(|j| block.get(j).map_or(0.0, |value| value / most).max(LEAST_IMPORTANCE))
+    };
+    largest_magnitude(importance)
+        .is_finite()
+        .then(|| importance.chunks(BLOCK).map(weights).collect())
+}
+
 /// `None` if the values are not finite, or the scale is beyond `f16`.
-pub fn q4_0(values: &[f32; BLOCK]) -> Option<[u8; 18]> {
+pub fn q4_0(values: &[f32; BLOCK], importance: Option<&[f32; BLOCK]>) -> Option<[u8; 18]> {
     let largest = largest_magnitude(values);
     let scale = if largest.is_normal() {
         // The extreme value takes the negative side, which has one more code.
         let is_positive = values.iter().fold(false, |any, &value| any | (value == largest));
         let unit = if is_positive { -largest } else { largest };
-        unit * best_step(values, 1.0 / unit)
+        unit * match importance {
+            Some(importance) => best_step(values, 1.0 / unit, importance, &MANY_REACHES),
+            None => best_step(values, 1.0 / unit, &[1.0; BLOCK], &REACHES),
+        }
     } else {
         largest
     };
@@ -49,10 +78,15 @@ pub fn q8_0(values: &[f32; BLOCK]) -> Option<[u8; 34]> {
 /// Rounds the values, which `factor` brings within ±1, at each reach. Then fits a step to
 /// each set of codes by weighted least squares, and returns the step with the least error.
 ///
-/// Large values weigh more. On SmolLM2-135M that lowers perplexity by 2% against plain Q4_0, which
+/// Besides its importance, a value weighs more if it is large. On SmolLM2-135M that lowers perplexity by 2% against plain Q4_0, which
 /// an unweighted search does not.
 #[inline(never)]
-fn best_step(values: &[f32; BLOCK], factor: f32) -> f32 {
+fn best_step<const N: usize>(
+    values: &[f32; BLOCK],
+    factor: f32,
+    importance: &[f32; BLOCK],
+    reaches: &[f32; N],
+) -> f32 {
     let (mut values, mut squares) = (*values, [0.0; 4]);
     for values in values.as_chunks_mut::<4>().0 {
         for (value, squares) in values.iter_mut().zip(&mut squares) {
@@ -61,20 +95,19 @@ fn best_step(values: &[f32; BLOCK], factor: f32) -> f32 {
         }
     }
     let mean_square = squares.iter().sum::<f32>() / BLOCK as f32;
-    let mut weights = values;
-    weights.iter_mut().for_each(|value| *value = (*value * *value + mean_square).sqrt());
-    let mut agreement = [0.0; REACHES.len()];
-    let mut energy = [0.0; REACHES.len()];
+    let weights: [f32; BLOCK] =
+        array::from_fn(|j| importance[j] * (values[j] * values[j] + mean_square).sqrt());
+    let (mut agreement, mut energy) = ([0.0; N], [0.0; N]);
     for (value, weight) in values.iter().zip(&weights) {
-        for lane in 0..REACHES.len() {
-            let code = ((value * REACHES[lane]).clamp(-8.0, 7.0) + ROUNDER) - ROUNDER;
+        for lane in 0..N {
+            let code = ((value * reaches[lane]).clamp(-8.0, 7.0) + ROUNDER) - ROUNDER;
             agreement[lane] += weight * code * value;
             energy[lane] += weight * code * code;
         }
     }
-    let steps: [f32; REACHES.len()] = array::from_fn(|lane| agreement[lane] / energy[lane]);
+    let steps: [f32; N] = array::from_fn(|lane| agreement[lane] / energy[lane]);
     let gain = |lane: usize| (steps[lane] * agreement[lane]).to_bits();
-    steps[(0..REACHES.len()).max_by_key(|&lane| gain(lane)).unwrap_or(0)]
+    steps[(0..N).max_by_key(|&lane| gain(lane)).unwrap_or(0)]
 }
 
 /// The scale as it is stored, and the nearest codes under it in two's complement.
@@ -131,7 +164,7 @@ mod tests {
         for _ in 0..2000 {
             let values = std::array::from_fn(|_| 0.02 * random.normal());
             let (ours, theirs) =
-                (decoded(Encoding::Q4_0, &q4_0(&values).unwrap()), plain_q4_0(&values));
+                (decoded(Encoding::Q4_0, &q4_0(&values, None).unwrap()), plain_q4_0(&values));
             assert!(weighted_error(&values, &ours) < 1.01 * weighted_error(&values, &theirs));
             searched += squared_error(&values, &ours);
             plain += squared_error(&values, &theirs);
@@ -140,15 +173,36 @@ mod tests {
     }
 
     #[test]
+    fn an_important_column_is_rounded_more_closely() {
+        let mut random = Random(1);
+        let importance =
+            block_weights(&array::from_fn::<_, BLOCK, _>(|j| if j == 5 { 100.0 } else { 1.0 }))
+                .unwrap();
+        let mut errors = [0.0; 2];
+        for _ in 0..500 {
+            let values = array::from_fn(|_| random.normal());
+            for (error, importance) in errors.iter_mut().zip([None, importance.first()]) {
+                let found = decoded(Encoding::Q4_0, &q4_0(&values, importance).unwrap());
+                *error += (found[5] - values[5]).powi(2);
+            }
+        }
+        assert!(errors[1] < 0.2 * errors[0], "{errors:?}");
+        assert_eq!(block_weights(&[1.0, f32::NAN]), None);
+    }
+
+    #[test]
     fn values_on_a_q4_0_grid_are_kept() {
         let values = std::array::from_fn(|j| (j % 16) as f32 * 0.25 - 2.0);
-        assert_eq!(decoded(Encoding::Q4_0, &q4_0(&values).unwrap()), values);
+        assert_eq!(decoded(Encoding::Q4_0, &q4_0(&values, None).unwrap()), values);
     }
 
     #[test]
     fn vanishing_values_become_zero() {
         for value in [0.0, 1e-42, 1e-20] {
-            assert_eq!(decoded(Encoding::Q4_0, &q4_0(&[value; BLOCK]).unwrap()), [0.0; BLOCK]);
+            assert_eq!(
+                decoded(Encoding::Q4_0, &q4_0(&[value; BLOCK], None).unwrap()),
+                [0.0; BLOCK]
+            );
             assert_eq!(decoded(Encoding::Q8_0, &q8_0(&[value; BLOCK]).unwrap()), [0.0; BLOCK]);
         }
     }
@@ -158,7 +212,7 @@ mod tests {
         for value in [f32::NAN, -f32::NAN, f32::INFINITY, -1e9, f32::MAX] {
             let mut values = [0.5; BLOCK];
             values[17] = value;
-            assert_eq!((q4_0(&values), q8_0(&values)), (None, None), "{value}");
+            assert_eq!((q4_0(&values, None), q8_0(&values)), (None, None), "{value}");
         }
     }
 

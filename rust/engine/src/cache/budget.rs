@@ -36,19 +36,26 @@ impl Budget {
 
     /// The bytes with which a sequence can run through `positions`, a page at a time.
     pub fn needed_for(&self, positions: usize) -> usize {
-        let pages = positions.div_ceil(PAGE_TOKENS);
-        let held = |group: &CacheGroup| reach(group).map_or(pages, |reach| pages.min(reach + 1));
+        self.needed_with(positions, 0)
+    }
+
+    /// The same, if its windows lag by `unsettled` positions.
+    fn needed_with(&self, positions: usize, unsettled: usize) -> usize {
+        let (pages, lag) = (positions.div_ceil(PAGE_TOKENS), unsettled.div_ceil(PAGE_TOKENS));
+        let held =
+            |group: &CacheGroup| reach(group).map_or(pages, |reach| pages.min(reach + 1 + lag));
         self.groups.iter().map(|group| held(group) * group.page_bytes).sum()
     }
 
     /// Refuses a sequence that would not fit even with the cache to itself.
-    pub fn check(&self, tokens: usize) -> Result<(), Error> {
-        let needed_bytes = self.needed_for(tokens);
+    pub fn check(&self, tokens: usize, unsettled: usize) -> Result<(), Error> {
+        let needed_bytes = self.needed_with(tokens, unsettled);
         if needed_bytes <= self.bytes {
             return Ok(());
         }
-        let fitting =
-            (0..tokens).step_by(PAGE_TOKENS).take_while(|&n| self.needed_for(n) <= self.bytes);
+        let fitting = (0..tokens)
+            .step_by(PAGE_TOKENS)
+            .take_while(|&n| self.needed_with(n, unsettled) <= self.bytes);
         Err(Error::OverBudget {
             tokens,
             needed_bytes,

@@ -153,7 +153,12 @@ impl Draw<'_> {
     }
 }
 
-fn logprobs(isa: Isa, scores: &mut Scores, token: u32, count: usize) -> Result<Logprobs, Error> {
+pub(crate) fn logprobs(
+    isa: Isa,
+    scores: &mut Scores,
+    token: u32,
+    count: usize,
+) -> Result<Logprobs, Error> {
     let total = isa.log_sum_exp(scores.logits);
     let best = scores.best(count)?.into_iter();
     Ok(Logprobs {

@@ -25,6 +25,22 @@ fn logits_scores_and_log_probabilities_agree() {
 }
 
 #[test]
+fn endings_share_their_context_and_score_as_they_would_alone() {
+    let engine = Fake::new(MIXED).start(Settings { step_tokens: 1, ..Settings::default() });
+    // The first ending runs far past the window that the second needs again.
+    let (context, endings) = (text(0, 70), [text(1, 200), vec![], text(2, 1), text(3, 40)]);
+    let found = engine.score_endings(context.clone(), &endings, 1).unwrap().get().unwrap();
+    assert_eq!(usage(&engine).steps, 69 + 200 + 1 + 40);
+
+    let alone = |ending: &Vec<u32>| {
+        engine.score([&context[..], ending].concat()).unwrap().get().unwrap().split_off(69)
+    };
+    let expected: Vec<f32> = endings.iter().flat_map(alone).collect();
+    assert_eq!(Vec::from_iter(found.iter().map(|logprobs| logprobs.chosen)), expected);
+    assert!(found.iter().all(|logprobs| logprobs.best[0].1 >= logprobs.chosen));
+}
+
+#[test]
 fn a_preempted_evaluation_reads_each_position_once() {
     let expected = Fake::new(GLOBAL).start(Settings::default()).score(text(1, 250)).unwrap().get();
     let mut fake = Fake::new(GLOBAL);

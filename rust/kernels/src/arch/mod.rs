@@ -45,6 +45,8 @@ pub trait Simd: Copy {
     unsafe fn load(self, from: *const f32) -> Self::F;
     unsafe fn load_f16(self, from: *const f16) -> Self::F;
     unsafe fn load_i8(self, from: *const i8) -> Self::F;
+    /// Bytes as [`citric_formats::e4m3`] reads them.
+    unsafe fn load_e4m3(self, from: *const u8) -> Self::F;
     unsafe fn load_words(self, from: *const u8) -> Self::W;
     unsafe fn store(self, to: *mut f32, x: Self::F);
     unsafe fn store_f16(self, to: *mut f16, x: Self::F);

@@ -5,7 +5,6 @@ use fastrand::Rng;
 use half::f16;
 
 use super::{Case, Outcome, uniform};
-use crate::inputs::Block;
 use crate::matrix::{Layout, STRIP, Scratch};
 use crate::signs::{self, BAND, Tables};
 use crate::{Floats, Inputs, Isa, Rounding};
@@ -23,6 +22,10 @@ pub fn random_row(format: Format, cols: usize, extreme: bool, rng: &mut Rng) -> 
         .iter_mut()
         .chain(&mut row.sub_mins)
         .for_each(|scale| *scale = rng.i8(range.clone()));
+    row.offsets.fill_with(|| rng.f32() - 0.5);
+    // Mostly small, or the largest would hide the others and the codes.
+    let most = if extreme { 126 } else { 60 };
+    row.residuals.fill_with(|| rng.u8(0..=most) | rng.u8(0..2) << 7);
     row
 }
 
@@ -32,17 +35,6 @@ fn activations(case: Case, rng: &mut Rng) -> Vec<f32> {
         true => vec![if rng.bool() { 3.0 } else { -3.0 }; case.cols],
         false => uniform(rng, case.cols, 3.0),
     }
-}
-
-/// The values that a rounded row stands for.
-fn decode(rounding: Rounding, words: &[f32], cols: usize) -> Vec<f64> {
-    if let Rounding::Float { .. } = rounding {
-        return words.iter().map(|&x| f64::from(x)).collect();
-    }
-    let blocks: &[Block] = bytemuck::cast_slice(&words[..Rounding::Blocks.row_words(cols)]);
-    let values =
-        |block: &Block| block.values.map(|value| f64::from(value) * f64::from(block.scale));
-    blocks.iter().flat_map(values).take(cols).collect()
 }
 
 pub fn rounding(isa: Isa, rounding: Rounding, case: Case, rng: &mut Rng) -> Outcome {
@@ -58,7 +50,11 @@ pub fn rounding(isa: Isa, rounding: Rounding, case: Case, rng: &mut Rng) -> Outc
         expected.extend(group.iter().map(|x| f64::from((x * factor).round_ties_even() / factor)));
     }
     Outcome {
-        got: decode(rounding, &words, x.len()).into_iter().map(|x| x as f32).collect(),
+        got: Inputs::new(&words, x.len(), rounding)
+            .values(0)
+            .into_iter()
+            .map(|x| x as f32)
+            .collect(),
         expected,
     }
 }
@@ -72,9 +68,14 @@ pub fn product(
 ) -> Outcome {
     let Case { rows, cols, tokens, .. } = case;
     let layout = Layout::new(isa, format, rows, cols);
+    let rounding = match format.map_or(0, |format| format.float_cols(cols).iter().sum()) {
+        0 => rounding,
+        floats => Rounding::BlocksAndFloats(floats),
+    };
+    let width = cols + rounding.floats();
     let mut storage = Floats::default();
     let bytes: &mut [u8] = bytemuck::cast_slice_mut(storage.resize(layout.bytes() / 4));
-    let mut weights = vec![vec![0.0; cols]; rows];
+    let mut weights = vec![vec![0.0; width]; rows];
     for (index, panel) in bytes.chunks_exact_mut(layout.panel_bytes()).enumerate() {
         for row in layout.panel_rows(index) {
             // A row's values must not depend on the order in which a backend packs.
@@ -91,14 +92,11 @@ pub fn product(
     }
     let mut words = vec![0.0; tokens * rounding.row_words(cols)];
     for row in words.chunks_exact_mut(rounding.row_words(cols)) {
-        isa.round(rounding, &activations(case, rng), row);
+        isa.round(rounding, &activations(Case { cols: width, ..case }, rng), row);
     }
-    let decoded: Vec<_> = words
-        .chunks_exact(rounding.row_words(cols))
-        .map(|row| decode(rounding, row, cols))
-        .collect();
 
     let (inputs, scratch) = (Inputs::new(&words, cols, rounding), &mut Scratch::default());
+    let decoded: Vec<_> = (0..tokens).map(|token| inputs.values(token)).collect();
     let mut outcome = Outcome::default();
     for (strip, weights) in weights.chunks(STRIP).enumerate() {
         let (mut together, mut alone) = (vec![[0.0; STRIP]; tokens], [[0.0; STRIP]]);

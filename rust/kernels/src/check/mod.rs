@@ -65,7 +65,8 @@ impl Kernel {
         let token = Rounding::Token { floor: 1e-5 };
         let floats = [None, Some(1e-5)].map(|token_floor| Rounding::Float { token_floor });
         let ternary = [None, Some(32), Some(96), Some(128)].map(|group| Ternary { group });
-        let formats = ternary.into_iter().chain([Q4, Q5, Q8, Q4Affine, Q5Affine, Q6]);
+        let formats =
+            ternary.into_iter().chain([Q4, Q5, Q8, Q4Affine, Q5Affine, Q6, Qtea { salient: 37 }]);
         let mut all: Vec<_> =
             formats.map(|format| Self::Matrix(Some(format), Rounding::Blocks)).collect();
         all.extend([ternary[0], ternary[3], Q4].map(|format| Self::Matrix(Some(format), token)));
@@ -81,7 +82,7 @@ impl Kernel {
 
     pub fn name(self) -> String {
         let scale = |rounding| match rounding {
-            Rounding::Blocks => "int8 blocks",
+            Rounding::Blocks | Rounding::BlocksAndFloats(_) => "int8 blocks",
             Rounding::Token { .. } => "int8 tokens",
             Rounding::Float { .. } => "floats",
         };
@@ -91,6 +92,7 @@ impl Kernel {
                 let group = group.map_or("row".to_owned(), |group| group.to_string());
                 format!("ternary matrix, a scale per {group}, by {}", scale(rounding))
             }
+            Self::Matrix(Some(Format::Qtea { .. }), _) => "QTEA matrix".to_owned(),
             Self::Matrix(Some(format), rounding) => {
                 format!("{format:?} matrix by {}", scale(rounding))
             }

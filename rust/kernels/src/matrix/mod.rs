@@ -8,6 +8,7 @@ mod codes;
 mod panel;
 mod product;
 mod scales;
+mod tail;
 mod tile;
 
 use citric_formats::{CodedRow, Format};
@@ -20,6 +21,7 @@ use crate::elementwise::lanes;
 use crate::{Inputs, Isa, Rounding};
 use panel::Shape;
 use scales::{Lane, PerBlock, PerGroup, TwoLevel};
+use tail::Tail;
 
 /// Rows in a strip. A matrix is padded to whole strips.
 pub const STRIP: usize = 32;
@@ -44,7 +46,7 @@ macro_rules! with_shape {
     };
     (@arms $s:ident, $format:expr, $cols:expr, $shape:ident, $body:expr; $($name:path => $codes:ty, $scales:ty;)*) => {
         match $format {
-            Format::Ternary { .. } => {
+            Format::Ternary { .. } | Format::Qtea { .. } => {
                 let $shape = ternary_shape($s, $format, $cols);
                 $body
             }
@@ -70,6 +72,8 @@ pub struct Layout {
     cols: usize,
     lanes: usize,
     panel_bytes: usize,
+    /// The end of each panel. It is empty in most formats.
+    tail: Tail,
 }
 
 impl Layout {
@@ -79,7 +83,8 @@ impl Layout {
             Some(format) => (lanes(s), with_shape!(s, format, cols, |shape| shape.bytes())),
             None => (lanes(s), lanes(s) * cols * size_of::<f32>()),
         });
-        Self { isa, format, rows, cols, lanes, panel_bytes }
+        let tail = Tail::new(format.map_or([0, 0], |format| format.float_cols(cols)));
+        Self { isa, format, rows, cols, lanes, panel_bytes: panel_bytes + tail.bytes(lanes), tail }
     }
 
     pub fn format(&self) -> Option<Format> {
@@ -114,6 +119,10 @@ impl Layout {
         self.planes() * self.plane_bytes()
     }
 
+    fn tail_start(&self) -> usize {
+        self.panel_bytes - self.tail.bytes(self.lanes)
+    }
+
     /// The rows of the `index`th panel in memory. Padding rows are left out; their bytes may be
     /// anything, and so may their results.
     pub fn panel_rows(&self, index: usize) -> std::ops::Range<usize> {
@@ -124,8 +133,11 @@ impl Layout {
     /// Writes `coded` as row `row` into the bytes of that row's panel.
     pub fn pack_codes(&self, row: usize, coded: &CodedRow, panel: &mut [u8]) {
         let (format, cols) = (self.format.expect("the matrix has codes"), self.cols);
-        dispatch!(self.isa, |s| with_shape!(s, format, cols, |shape| shape
-            .pack(s, coded, row, panel)))
+        let (panel, tail) = panel.split_at_mut(self.tail_start());
+        dispatch!(self.isa, |s| {
+            with_shape!(s, format, cols, |shape| shape.pack(s, coded, row, panel));
+            self.tail.pack(coded, Lane { bytes: tail, lane: row % lanes(s), s });
+        })
     }
 
     /// Writes `weights` as row `row` into the bytes of that row's panel.
@@ -165,6 +177,7 @@ impl Layout {
     ) {
         assert!(bytes.len() == self.bytes() && strip < self.strips());
         assert!(inputs.cols == self.cols && inputs.words.len() == sums.len() * inputs.row_words());
+        assert!(inputs.rounding.floats() == self.tail.cols());
         let (first, stride, cols) =
             (&bytes[strip * self.panel_bytes..], self.plane_bytes(), self.cols);
         let Some(format) = self.format else {
@@ -184,23 +197,28 @@ impl Layout {
                 );
             });
         };
+        let coded_sums = &mut *sums;
         // SAFETY: the sizes were checked above, and the shape is the one that they were derived from.
         dispatch!(self.isa, |s| unsafe {
             match (format, inputs.rounding) {
                 (Format::Ternary { group: None }, Rounding::Token { .. }) => {
                     let panels = ternary_shape(s, format, cols).at(first.as_ptr(), stride);
-                    product::multiply_integers(s, panels, inputs, sums, scratch);
+                    product::multiply_integers(s, panels, inputs, coded_sums, scratch);
                 }
                 _ => with_shape!(s, format, cols, |shape| {
                     product::multiply::<tile::Scaled, _, _, _>(
                         s,
                         shape.at(first.as_ptr(), stride),
                         inputs,
-                        sums,
+                        coded_sums,
                         scratch,
                     )
                 }),
             }
-        })
+        });
+        if self.tail.cols() > 0 {
+            let tails = &first[self.tail_start()..];
+            dispatch!(self.isa, |s| self.tail.add(s, tails, stride, inputs, sums));
+        }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Signs tell most about a vector whose coordinates are alike in size.
 
-use citric_formats::BLOCK;
+use citric_formats::{BLOCK, hadamard};
 
 /// Random signs, a Hadamard transform of each block, then the same across the blocks' edges.
 pub struct Rotation {
@@ -32,20 +32,9 @@ impl Rotation {
         for round in &self.rounds {
             spare.clear();
             spare.extend(round.iter().map(|&(from, factor)| x[from as usize] * factor));
-            spare.as_chunks_mut().0.iter_mut().for_each(hadamard);
+            spare.as_chunks_mut::<BLOCK>().0.iter_mut().for_each(hadamard);
             std::mem::swap(x, spare);
         }
-    }
-}
-
-/// Every stage has the same shape, which vectorises well.
-fn hadamard(x: &mut [f32; BLOCK]) {
-    for _ in 0..BLOCK.ilog2() {
-        let (a, b) = x.split_at(BLOCK / 2);
-        *x =
-            std::array::from_fn(
-                |i| if i % 2 == 0 { a[i / 2] + b[i / 2] } else { a[i / 2] - b[i / 2] },
-            );
     }
 }
 

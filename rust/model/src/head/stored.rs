@@ -18,7 +18,7 @@ use citric_kernels::signs::{self, BAND};
 use super::rotation::Rotation;
 
 /// Names the cached file. It must change whenever the format or the recipe does.
-pub const SKETCH_NAME: &str = "sketch2";
+pub const SKETCH_NAME: &str = "sketch3";
 
 pub const DIRECTIONS: usize = BLOCK;
 pub const COEFFICIENT_BYTES: usize = size_of::<f32>() + DIRECTIONS;

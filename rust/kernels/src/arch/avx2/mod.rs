@@ -50,6 +50,12 @@ impl Simd for Avx2 {
         unsafe fn load_i8(from: *const i8) -> __m256 {
             _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
         }
+        // Moved up by seven bits, with its sign one further, a byte is an f16 of 1/256 its value.
+        unsafe fn load_e4m3(from: *const u8) -> __m256 {
+            let moved = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+            let halves = _mm_and_si128(moved, _mm_set1_epi16(!0x4000));
+            _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(256.0))
+        }
         unsafe fn load_words(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
         unsafe fn store(to: *mut f32, x: __m256) { _mm256_storeu_ps(to, x) }
         unsafe fn store_f16(to: *mut f16, x: __m256) {

@@ -54,6 +54,12 @@ impl Simd for Avx512 {
         unsafe fn load_i8(from: *const i8) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
         }
+        // By way of f16, as on AVX2.
+        unsafe fn load_e4m3(from: *const u8) -> __m512 {
+            let moved = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            let halves = _mm256_and_si256(moved, _mm256_set1_epi16(!0x4000));
+            _mm512_mul_ps(_mm512_cvtph_ps(halves), _mm512_set1_ps(256.0))
+        }
         unsafe fn load_words(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
         unsafe fn store(to: *mut f32, x: __m512) { _mm512_storeu_ps(to, x) }
         unsafe fn store_f16(to: *mut f16, x: __m512) {

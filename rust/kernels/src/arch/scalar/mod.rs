@@ -61,6 +61,12 @@ impl Simd for Scalar {
     #[inline]
     fn prefetch(self, _: *const u8) {}
 
+    #[inline]
+    unsafe fn load_e4m3(self, from: *const u8) -> F {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<[u8; LANES]>().read() }.map(citric_formats::e4m3)
+    }
+
     accessors! {
         load, store: f32, f32 => F, |x| x, |x| x;
         load_f16, store_f16: f16, f16 => F, f16::to_f32, f16::from_f32;

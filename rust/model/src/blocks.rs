@@ -1,0 +1,222 @@
+//! The transformer in floats, one block at a time, with the caller doing the matrix products.
+//!
+//! Conversion quantises each matrix when its product is asked for. Evaluation reads it, multiplies
+//! and forgets it. Neither holds more than a block's weights, or knows one family from another.
+
+use std::convert::Infallible;
+use std::mem::swap;
+use std::ops::ControlFlow;
+
+use citric_checkpoint::{Checkpoint, Config, Linear, Norm, Progress, Tensor, Weights};
+use citric_kernels::Isa;
+use citric_kernels::matrix::STRIP;
+use citric_pool::Team;
+
+use crate::batch::Batch;
+use crate::cache::Cache;
+use crate::ops::Ops;
+use crate::options::reference_rounding;
+use crate::products::{Products, joint_width};
+use crate::profile::Profile;
+use crate::rows::{Rounded, Rows};
+use crate::transformer::{Pass, State, Transformer};
+use crate::{Error, Options, PageId, Span, load};
+
+/// A name such as `layers.3.up`, and the matrix.
+type Named = (String, Tensor);
+
+/// Inputs, and the matrices that they are to be multiplied by.
+#[derive(Default)]
+pub struct Product {
+    pub matrices: Vec<Named>,
+    pub inputs: Rows,
+    outputs: Rows,
+}
+
+impl Product {
+    /// Takes the results of the `index`th matrix, `[tokens, rows]`.
+    pub fn answer(&mut self, index: usize, results: &[f32]) {
+        let (start, rows) = (self.start(index), self.matrices[index].1.rows());
+        for (token, results) in results.chunks_exact(rows).enumerate() {
+            self.outputs[token][start..start + rows].copy_from_slice(results);
+        }
+    }
+
+    fn start(&self, index: usize) -> usize {
+        joint_width(self.matrices[..index].iter().map(|(_, tensor)| tensor.rows()))
+            .next_multiple_of(STRIP)
+    }
+}
+
+/// Answers a product. `Break` gives the block up.
+pub type Multiply<'a> = dyn Fn(&mut Product) -> ControlFlow<()> + Sync + 'a;
+
+pub struct Blocks {
+    transformer: Transformer<Named>,
+    isa: Isa,
+    rounded: Rounded,
+    gates_and_ups: Rows,
+}
+
+/// Windows of tokens on their way through the blocks.
+pub struct Stream {
+    windows: Vec<Window>,
+    state: State,
+    /// The block that comes next.
+    pub block: usize,
+}
+
+struct Window {
+    tokens: Vec<u32>,
+    pages: Vec<Vec<Option<PageId>>>,
+}
+
+impl Stream {
+    /// The residual stream, `[tokens, hidden]`.
+    pub fn states(&mut self) -> &mut [f32] {
+        self.state.x.values()
+    }
+}
+
+fn batch(windows: &[Window]) -> Batch<'_> {
+    Batch::new(windows.iter().map(|Window { tokens, pages }| Span {
+        tokens,
+        position: 0,
+        pages,
+        outputs: tokens.len(),
+    }))
+}
+
+impl Blocks {
+    pub fn open(
+        checkpoint: &Checkpoint,
+        options: &Options,
+        team: &Team,
+        progress: &Progress,
+    ) -> Result<Self, Error> {
+        let (config, isa) = (checkpoint.config(), options.isa);
+        let weights = load::weights(checkpoint, options, team, progress)?;
+        let Ok(weights) =
+            weights.try_map(|role, tensor| Ok::<_, Infallible>((role.to_owned(), tensor)));
+        Ok(Self {
+            transformer: Transformer::new(config, weights, isa, team.threads()),
+            isa,
+            rounded: Rounded::new(isa, reference_rounding(config), team.threads()),
+            gates_and_ups: Rows::default(),
+        })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.transformer.config
+    }
+
+    pub fn weights(&self) -> &Weights<Named> {
+        &self.transformer.weights
+    }
+
+    /// Whether a block and those after it need nothing from earlier ones but the residual stream.
+    pub fn can_start_at(&self, block: usize) -> bool {
+        let mut later = self.config().layers.iter().skip(block);
+        later.all(|layer| layer.kv_source.is_none_or(|source| source >= block))
+    }
+
+    pub fn embed(
+        &mut self,
+        team: &Team,
+        windows: Vec<Vec<u32>>,
+        multiply: &Multiply,
+    ) -> Result<Stream, Error> {
+        let &Config { context, vocab_size, .. } = self.config();
+        let mut state = State::new(Cache::rolling(self.config(), self.isa));
+        let window = |tokens: Vec<u32>| {
+            if !(1..=context).contains(&tokens.len())
+                || tokens.iter().any(|&id| id as usize >= vocab_size)
+            {
+                return Err(Error::Window { context, vocab_size });
+            }
+            Ok(Window { pages: state.cache.allocate_for(tokens.len())?, tokens })
+        };
+        let windows = windows.into_iter().map(window).collect::<Result<Vec<_>, _>>()?;
+        self.run(team, multiply, |transformer, pass| {
+            transformer.embed(pass, &mut state, &batch(&windows))
+        })?;
+        Ok(Stream { windows, state, block: 0 })
+    }
+
+    /// Takes the stream through its next block. After an error the stream is of no use.
+    pub fn advance(
+        &mut self,
+        team: &Team,
+        stream: &mut Stream,
+        multiply: &Multiply,
+    ) -> Result<(), Error> {
+        let mut batch = batch(&stream.windows);
+        self.run(team, multiply, |transformer, pass| {
+            transformer.begin(team, &batch);
+            transformer.layer(pass, &mut stream.state, &mut batch, stream.block);
+            stream.block += 1;
+            if stream.block == transformer.config.layers.len() {
+                transformer.finish(team, &mut stream.state);
+            }
+        })
+    }
+
+    fn run(
+        &mut self,
+        team: &Team,
+        multiply: &Multiply,
+        work: impl FnOnce(&mut Transformer<Named>, &mut Pass<Delegate>),
+    ) -> Result<(), Error> {
+        let Self { transformer, rounded, gates_and_ups, .. } = self;
+        let mut delegate = Delegate { multiply, rounded, gates_and_ups, given_up: false };
+        work(
+            transformer,
+            &mut Pass { team, products: &mut delegate, profile: &mut Profile::default() },
+        );
+        if delegate.given_up { Err(citric_checkpoint::Error::Interrupted.into()) } else { Ok(()) }
+    }
+}
+
+/// Hands each product to the caller.
+struct Delegate<'a> {
+    multiply: &'a Multiply<'a>,
+    rounded: &'a mut Rounded,
+    gates_and_ups: &'a mut Rows,
+    given_up: bool,
+}
+
+impl Products<Named> for Delegate<'_> {
+    fn take(&mut self, ops: Ops, x: &Rows, norm: Option<&Norm>, _: &[&Linear<Named>]) {
+        ops.round(x, norm, None, self.rounded);
+    }
+
+    fn project(&mut self, Ops { team, math }: Ops, linears: &[&Linear<Named>], out: &mut Rows) {
+        let width = joint_width(linears.iter().map(|linear| linear.weight.1.rows()));
+        let matrices = linears.iter().map(|linear| linear.weight.clone()).collect();
+        let mut product = Product { matrices, ..Product::default() };
+        swap(&mut product.outputs, out.reshape(self.rounded.rows.len(), width));
+        swap(&mut product.inputs, &mut self.rounded.rows);
+        self.given_up = self.given_up || (self.multiply)(&mut product).is_break();
+        for (index, linear) in linears.iter().enumerate().filter(|_| !self.given_up) {
+            if let Some(bias) = &linear.bias {
+                let start = product.start(index);
+                product
+                    .outputs
+                    .update(team, |_, row, _| math.isa.add(&mut row[start..][..bias.len()], bias));
+            }
+        }
+        swap(&mut product.inputs, &mut self.rounded.rows);
+        swap(&mut product.outputs, out);
+    }
+
+    fn project_gated(&mut self, ops: Ops, pair: &[&Linear<Named>; 2], out: &mut Rows) {
+        let (mut both, rows) = (std::mem::take(self.gates_and_ups), pair[0].weight.1.rows());
+        self.project(ops, pair, &mut both);
+        let Ops { team, math } = ops;
+        out.reshape(both.len(), rows).update(team, |token, gate, _| {
+            gate.copy_from_slice(&both[token][..rows]);
+            math.isa.gate(math.activation, gate, &both[token][both.width() - rows..]);
+        });
+        *self.gates_and_ups = both;
+    }
+}
