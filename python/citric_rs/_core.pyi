@@ -5,7 +5,7 @@ answers Ctrl-C. All objects may be shared between threads. An engine that is clo
 was inherited through `fork`, raises `CitricError` at once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict, final, type_check_only
 
@@ -80,6 +80,12 @@ class HeadComparison(TypedDict):
     greedy_misses: int  # positions where the two heads pick different tokens
     sampled_misses: int  # the same at temperature 0.7 and top_k 40
 
+@type_check_only
+class MatrixCheck(TypedDict):
+    name: str
+    error: float  # relative to dense maths on the same rounded activations
+    rounding_error: float  # relative to dense maths on unrounded ones
+
 def cpu() -> Cpu:
     """Describes this machine."""
 
@@ -96,7 +102,23 @@ def gguf_metadata(path: str | PathLike[str]) -> dict[str, Any]:
 class Checkpoint:
     """A model folder or file. Opening it reads headers only."""
 
-    def __new__(cls, path: str | PathLike[str]) -> Checkpoint: ...
+    def __new__(
+        cls, path: str | PathLike[str], overlay: str | PathLike[str] | None = None
+    ) -> Checkpoint:
+        """`overlay` is a safetensors file of QTEA matrices, which replace the model's own."""
+
+    def fingerprint(self) -> str:
+        """Changes when the files or the config do."""
+
+    def matrices(self) -> list[Matrix]:
+        """The decoder's matrices, in the order of the blocks."""
+
+    def float_tensors(self) -> list[Matrix] | None:
+        """Every tensor, if the model is plain floats in safetensors. A vector makes one row."""
+
+    def check_matrices(self, threads: int | None = None) -> list[MatrixCheck]:
+        """Runs each matrix that is stored packed through its kernel and through dense maths."""
+
     def config(self) -> Config: ...
     def summary(self, weights: str = "auto") -> dict[str, Any]:
         """Parameters, stored types, file size and the memory that loading would take."""
@@ -113,6 +135,76 @@ class Checkpoint:
 
     def metadata(self) -> dict[str, Any] | None:
         """The keys and values of a GGUF file; None for other formats."""
+
+@final
+class Matrix:
+    """A tensor in a file, whatever its form there."""
+
+    @property
+    def name(self) -> str:
+        """In the file."""
+
+    @property
+    def role(self) -> str:
+        """In the transformer, such as `layers.3.up`. Empty in `Checkpoint.float_tensors`."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    def read(self, start: int = 0, stop: int = ...) -> NDArray[np.float32]:
+        """The exact values of these rows."""
+
+_Multiply = Callable[[list[Matrix], NDArray[np.float32]], Iterable[NDArray[np.float32]]]
+
+@final
+class Blocks:
+    """The transformer in floats, one block at a time. For one thread at a time.
+
+    Its matrix products are left to `multiply(matrices, inputs)`, which gives `inputs @ matrix.T`
+    for each of the matrices, and may change `inputs`. An exception from it spoils the stream.
+    """
+
+    def __new__(
+        cls,
+        checkpoint: Checkpoint,
+        *,
+        cache_dir: str | PathLike[str],
+        weights: str = "f32",
+        threads: int | None = None,
+    ) -> Blocks: ...
+    def __len__(self) -> int: ...
+    @property
+    def head(self) -> Matrix: ...
+    @property
+    def logit_softcap(self) -> float | None: ...
+    @property
+    def norms_outputs(self) -> bool:
+        """Whether attention and MLP pass through a norm before they join the residual stream."""
+
+    def can_start_at(self, block: int) -> bool:
+        """Whether the blocks from this one on need nothing but the residual stream."""
+
+    def embed(self, windows: Sequence[Sequence[int]], multiply: _Multiply) -> Stream: ...
+    def advance(self, stream: Stream, multiply: _Multiply) -> None:
+        """Runs the stream's next block. The last one ends with the final norm."""
+
+@final
+class Stream:
+    """Windows of tokens on their way through `Blocks`."""
+
+    def states(self) -> NDArray[np.float32]:
+        """A copy of the residual stream, `[tokens, hidden]`."""
+
+    def restart(self, block: int, states: NDArray[np.float32]) -> None:
+        """Puts the stream in front of a block, with these states."""
+
+@final
+class Scoring:
+    """Log-probabilities that are being worked out. Dropping it cancels the work."""
+
+    def wait(
+        self, timeout: float | None = None
+    ) -> list[tuple[float, list[tuple[int, float]]]] | None:
+        """Takes the answer, which is like `Update.logprobs`; None if it does not come in time."""
 
 @final
 class Engine:
@@ -138,7 +230,7 @@ class Engine:
         """Loads the model.
 
         `step_tokens` is the most prompt tokens in one step. `seed_prompts()` starts the text
-        that calibration samples, and is called only if there is a sketch to build. It and
+        that calibration samples, and is called only at a first load. It and
         `progress(stage, done, total)` are called on the calling thread, and an exception from
         either stops the load. No environment variable is read but CITRIC_ISA.
         """
@@ -186,6 +278,11 @@ class Engine:
 
     def score(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """Each token's log-probability given those before it, `[n - 1]`."""
+
+    def score_endings(
+        self, context: Sequence[int], endings: Sequence[Sequence[int]], alternatives: int = 0
+    ) -> Scoring:
+        """Queues the scoring of each ending's tokens after `context`, which is computed once."""
 
     def compare_heads(self, token_ids: Sequence[int]) -> HeadComparison:
         """Picks a token after each position with both heads. Needs `head="sketch"`."""

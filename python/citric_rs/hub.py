@@ -27,8 +27,15 @@ _NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<file>.+))?", re.ASCII)
 _GGUF_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _INDEX = "model.safetensors.index.json"
-_WEIGHTS = ("model-trit5.safetensors", "model-ternary.safetensors", "model.safetensors", _INDEX)
-_SIDE_FILES = (
+MANIFEST = "citric.json"
+_WEIGHTS = (
+    MANIFEST,
+    "model-trit5.safetensors",
+    "model-ternary.safetensors",
+    "model.safetensors",
+    _INDEX,
+)
+SIDE_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -62,8 +69,22 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> Path:
             f"there is no file or folder {name!r}. A model is a path, a hub name (owner/repo or "
             f"owner/repo:file.gguf) or one of {', '.join(ALIASES)}"
         )
+    if match["file"] is not None and not match["file"].endswith(".gguf"):
+        raise ModelError(f"only a .gguf file can follow the colon in {name}")
     remote = _Remote(match["repo"], match["file"], revision)
     return remote.recall() or remote.download()
+
+
+def resolve_checkpoint(checkpoint: str | os.PathLike[str]) -> Path:
+    """A local file, or one that is named as `owner/repo:file`."""
+    if isinstance(checkpoint, str | os.PathLike):
+        name = os.path.expanduser(checkpoint)  # noqa: PTH111
+        if os.path.isfile(name):  # noqa: PTH113
+            return Path(name)
+        if (match := _NAME.fullmatch(name)) and match["file"]:
+            remote = _Remote(match["repo"], match["file"], None)
+            return remote.recall() or remote.download()
+    raise ModelError(f"there is no checkpoint {checkpoint!r}; give a path or owner/repo:file.pt")
 
 
 @dataclass(frozen=True)
@@ -133,9 +154,9 @@ class _Remote:
         if self.file is not None:
             wanted = self._gguf_parts(self.file)
         elif weights := next((name for name in _WEIGHTS if name in names), None):
-            wanted = [*(name for name in _SIDE_FILES if name in names), weights]
-            if weights == _INDEX:
-                wanted += _shards(fetch(_INDEX))
+            wanted = [*(name for name in SIDE_FILES if name in names), weights]
+            if weights in (_INDEX, MANIFEST):
+                wanted += _shards(fetch(weights))
         else:
             raise ModelError(f"{self.repo} has no model.safetensors{self._offer_ggufs(names)}")
         for name in wanted:
@@ -147,8 +168,6 @@ class _Remote:
         return files[0] if self.file else files[0].parent
 
     def _gguf_parts(self, file: str) -> list[str]:
-        if not file.endswith(".gguf"):
-            raise ModelError(f"only a .gguf file can follow the colon in {self.repo}:{file}")
         if not (part := _GGUF_PART.fullmatch(file)):
             return [file]
         stem, count = part["stem"], max(int(part["count"]), 1)
@@ -198,6 +217,9 @@ class _Remote:
 
 def _shards(index: Path) -> list[str]:
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        listing = json.loads(index.read_bytes())
+        return sorted(
+            set(listing["crc32"] if index.name == MANIFEST else listing["weight_map"].values())
+        )
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ModelError(f"{index} has no valid weight_map") from error
+        raise ModelError(f"{index} has no valid list of files; download it again") from error

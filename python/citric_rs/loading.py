@@ -6,16 +6,12 @@ import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from citric_rs import _core, environment, hub, progress, seeds, templates
-from citric_rs.errors import ModelError
+from citric_rs import _core, environment, progress, seeds
 from citric_rs.llm import LLM
 from citric_rs.params import flag, integer
-
-if TYPE_CHECKING:
-    from citric_rs.tokenizer import Tokenizer
+from citric_rs.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +30,7 @@ def load(
     chat_template: str | None = None,
     pre_tokenizer: str | None = None,
     sketch_candidates: int | None = None,
-    checkpoint: None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> LLM:
     """Loads a model, downloading and packing it on first use.
 
@@ -53,10 +49,8 @@ def load(
         chat_template: Jinja source to use in place of the model's template.
         pre_tokenizer: Overrides `tokenizer.ggml.pre` of a GGUF file.
         sketch_candidates: How many tokens the sketch passes on for exact scoring.
-        checkpoint: Not supported; anything but None is refused.
+        checkpoint: A QTEA file to lay over the model: a path, or `owner/repo:file.pt`.
     """
-    if checkpoint is not None:
-        raise ModelError("QTEA checkpoints are not supported by this version; leave it out")
     options = {
         "weights": weights,
         "head": head,
@@ -72,22 +66,19 @@ def load(
             options[name] = integer(name, options[name])
     flag("prefix_cache", prefix_cache)
 
-    path = hub.resolve(model, revision)
-    llm = _open(path, options, chat_template, pre_tokenizer)
+    source = Source.open(model, revision, checkpoint, pre_tokenizer)
+    llm = _start(source, options, chat_template)
     _return_freed_memory()
-    logger.info("loaded %s: %s", path, llm.info)
+    logger.info("loaded %s: %s", source.path, llm.info)
     return llm
 
 
-def _open(
-    path: Path, options: dict[str, Any], chat_template: str | None, pre_tokenizer: str | None
-) -> LLM:
-    source = _core.Checkpoint(path)
-    config = source.config()
+def _start(source: Source, options: dict[str, Any], chat_template: str | None) -> LLM:
+    config = source.weights.config()
 
     # The engine loads without the GIL, which leaves it to the tokenizer.
     with ThreadPoolExecutor(1, "citric-tokenizer") as executor, progress.bars() as report:
-        text = executor.submit(_load_tokenizer, path, source, pre_tokenizer)
+        text = executor.submit(source.read_tokenizer)
 
         def seed_prompts() -> list[list[int]]:
             tokenizer, template = text.result()
@@ -95,7 +86,7 @@ def _open(
             return [ids for ids in prompts if max(ids) < config["vocab_size"]]
 
         engine = _core.Engine(
-            source,
+            source.weights,
             cache_dir=environment.cache_dir(),
             seed_prompts=seed_prompts,
             progress=report,
@@ -107,26 +98,6 @@ def _open(
             engine.close()
             raise
     return LLM(engine, tokenizer, chat_template or template, config["stop_tokens"])
-
-
-def _load_tokenizer(
-    path: Path, source: _core.Checkpoint, pre_tokenizer: str | None
-) -> tuple[Tokenizer | None, str | None]:
-    """A model's tokenizer and its chat template."""
-    from citric_rs import gguf_vocab, tokenizer
-
-    if (metadata := source.metadata()) is not None:
-        found = gguf_vocab.from_metadata(metadata, pre_tokenizer=pre_tokenizer)
-    elif pre_tokenizer is not None:
-        raise ModelError(f"pre_tokenizer is for GGUF files, and {path} is not one")
-    else:
-        config = source.config()
-        # Gemma needs BOS, although some of its tokenizer files do not add it.
-        bos = config["bos_token"] if config["architecture"].startswith("gemma") else None
-        found = tokenizer.from_folder(path if path.is_dir() else path.parent, bos=bos)
-    if found is None:
-        return None, None
-    return found, templates.choose(found, (metadata or {}).get("general.architecture", ""))
 
 
 def _return_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""Progress bars for the slow stages of a first load."""
+"""Progress bars for slow work."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -9,9 +9,16 @@ from typing import Any
 # A load that ends sooner shows nothing, and does not pay for importing tqdm.
 _QUIET_SECONDS = 0.5
 
+Progress = Callable[[str, int, int], None]
+"""Hears a stage's name, the work done and the work in all."""
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """The `Progress` of a caller who wants none."""
+
 
 @contextmanager
-def bars() -> Iterator[Callable[[str, int, int], None] | None]:
+def bars() -> Iterator[Progress | None]:
     """A callback `(stage, done, total)` that draws on standard error; None off a terminal."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield None

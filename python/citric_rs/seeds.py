@@ -1,4 +1,4 @@
-"""Openings of the text that a model samples to calibrate its sketch head."""
+"""Openings of the text that a model samples to calibrate itself."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING

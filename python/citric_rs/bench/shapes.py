@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from citric_rs import ModelError, environment
+from citric_rs import ModelError, environment, tensor_files
+from citric_rs.tensor_files import Tensor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -129,19 +130,20 @@ def write(shape: Shape, destination: Path) -> None:
     """Writes a config and weights, laid out as the real model's are."""
     (destination / "config.json").write_text(json.dumps(shape.config, indent=2))
     file = "model-trit5.safetensors" if shape.storage == "trit5" else "model.safetensors"
-    _write_safetensors(destination / file, list(_tensors(shape)))
+    tensor_files.write(destination / file, list(_tensors(shape)))
 
 
-@dataclass(frozen=True)
-class _Tensor:
-    name: str
-    dtype: Literal["U8", "BF16", "F32"]
-    shape: tuple[int, ...]
-    values: Callable[[int], NDArray[Any]]
-    """Makes that many elements."""
+def _tensor(
+    name: str, dtype: str, shape: tuple[int, ...], values: Callable[[int], NDArray[Any]]
+) -> Tensor:
+    """`values` makes as many elements as it is asked for."""
+    count, piece = math.prod(shape), 1 << 20
+    return Tensor(
+        name, dtype, shape, (values(min(piece, count - done)) for done in range(0, count, piece))
+    )
 
 
-def _tensors(shape: Shape) -> Iterator[_Tensor]:
+def _tensors(shape: Shape) -> Iterator[Tensor]:
     import numpy as np
 
     rng = np.random.default_rng(0)
@@ -165,37 +167,18 @@ def _tensors(shape: Shape) -> Iterator[_Tensor]:
     scale = constant(0.02, np.float32)
 
     hidden = shape.config["hidden_size"]
-    yield _Tensor("model.embed_tokens.weight", "BF16", (shape.config["vocab_size"], hidden), floats)
-    yield _Tensor("model.norm.weight", "BF16", (hidden,), norm)
+    yield _tensor("model.embed_tokens.weight", "BF16", (shape.config["vocab_size"], hidden), floats)
+    yield _tensor("model.norm.weight", "BF16", (hidden,), norm)
     for layer in range(shape.config["num_hidden_layers"]):
         for name, width in shape.norms().items():
-            yield _Tensor(f"model.layers.{layer}.{name}.weight", "BF16", (width,), norm)
+            yield _tensor(f"model.layers.{layer}.{name}.weight", "BF16", (width,), norm)
         for name, (rows, cols) in shape.projections().items():
             stem = f"model.layers.{layer}.{name}"
             if shape.storage == "trit5":
-                yield _Tensor(f"{stem}.weight", "U8", (rows, math.ceil(cols / 5)), five_trits)
-                yield _Tensor(f"{stem}.scale", "F32", (1,), scale)
+                yield _tensor(f"{stem}.weight", "U8", (rows, math.ceil(cols / 5)), five_trits)
+                yield _tensor(f"{stem}.scale", "F32", (1,), scale)
             elif shape.storage == "bitnet":
-                yield _Tensor(f"{stem}.weight", "U8", (rows // 4, cols), four_trits)
-                yield _Tensor(f"{stem}.weight_scale", "F32", (1,), scale)
+                yield _tensor(f"{stem}.weight", "U8", (rows // 4, cols), four_trits)
+                yield _tensor(f"{stem}.weight_scale", "F32", (1,), scale)
             else:
-                yield _Tensor(f"{stem}.weight", "BF16", (rows, cols), floats)
-
-
-def _write_safetensors(path: Path, tensors: list[_Tensor]) -> None:
-    """Writes piece by piece; the `safetensors` package would need the whole model in memory."""
-    piece = 1 << 20
-    header, end = {}, 0
-    for tensor in tensors:
-        start = end
-        end += math.prod(tensor.shape) * {"U8": 1, "BF16": 2, "F32": 4}[tensor.dtype]
-        entry = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
-        header[tensor.name] = entry
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for tensor in tensors:
-            count = math.prod(tensor.shape)
-            for done in range(0, count, piece):
-                file.write(tensor.values(min(piece, count - done)).data)
+                yield _tensor(f"{stem}.weight", "BF16", (rows, cols), floats)

@@ -9,10 +9,10 @@ import click
 
 from citric_rs import CitricError, __version__
 
-_COMMANDS = ("run", "ids", "info", "check", "bench")
+_COMMANDS = ("run", "ids", "info", "check", "bench", "convert", "eval")
 
 # Words that people will expect to be commands; answering them as prompts would mislead.
-_NOT_COMMANDS = ("batch", "convert", "eval", "serve")
+_NOT_COMMANDS = ("batch", "serve")
 
 
 class _Commands(click.Group):

@@ -12,6 +12,7 @@ from citric_rs.cli.options import ModelChoice, json_option, model_options
 # A sound sketch misses about once in thousands; this share means that it does not fit the model.
 _MOST_SKETCH_MISSES = 0.02
 _SAMPLED_TOKENS = 128
+_MATRIX_TOLERANCE = 1e-3
 
 
 @click.command(short_help="Check the fast paths against references.")
@@ -20,7 +21,8 @@ _SAMPLED_TOKENS = 128
 @json_option
 def check(choice: ModelChoice, name: str | None, as_json: bool) -> None:
     """Prints the perplexity on a built-in paragraph, compares each kernel that this CPU can run
-    with the plain reference, and compares the sketch head with the exact one.
+    with the plain reference, each packed matrix with dense maths, and the sketch head with the
+    exact one.
     """
     run_checks(choice.with_argument(name), as_json=as_json)
 
@@ -32,6 +34,8 @@ def run_checks(choice: ModelChoice, *, as_json: bool) -> None:
         {**kernel, "ok": kernel["error"] <= kernel["tolerance"]} for kernel in _core.check_kernels()
     ]
     failures = [f"{it['isa']} {it['kernel']}" for it in result["kernels"] if not it["ok"]]
+    result["matrices"] = choice.source().weights.check_matrices(choice.options.get("threads"))
+    failures += [it["name"] for it in result["matrices"] if it["error"] > _MATRIX_TOLERANCE]
     sketch = result["sketch"]
     if sketch and sketch["greedy_misses"] > _MOST_SKETCH_MISSES * sketch["positions"]:
         failures.append("the sketch head (use --head exact)")
@@ -68,6 +72,12 @@ def _print(result: dict[str, Any]) -> None:
         click.echo(report.perplexity_line(result["tokens"], result["perplexity"]))
     reason = "" if result["sketch"] else f" ({result['head_reason']})"
     click.echo(report.sketch_line(result["sketch"]) + reason)
+    if matrices := result["matrices"]:
+        error, rounding = (max(it[key] for it in matrices) for key in ("error", "rounding_error"))
+        click.echo(
+            f"{len(matrices)} packed matrices: at most {error:.1e} from dense maths (tolerance "
+            f"{_MATRIX_TOLERANCE:.0e}), and {rounding:.1e} with the rounding of activations"
+        )
     width = max((len(kernel["kernel"]) for kernel in result["kernels"]), default=0)
     for kernel in result["kernels"]:
         click.echo(

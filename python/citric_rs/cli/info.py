@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from citric_rs import _core, environment, hub
+from citric_rs import _core, environment
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, json_option, model_options
 
@@ -28,17 +28,16 @@ def info(choice: ModelChoice, name: str | None, as_json: bool) -> None:
 
 def _describe(choice: ModelChoice) -> dict[str, Any]:
     options = choice.options
-    path = hub.resolve(choice.model, options.get("revision"))
-    checkpoint = _core.Checkpoint(path)
+    source = choice.source()
     cpu = _core.cpu()
     layout = {
         name: options[name] for name in ("weights", "head", "kv", "context") if name in options
     }
     return {
         "model": choice.model,
-        "path": str(path),
-        **checkpoint.summary(options.get("weights", "auto")),
-        **checkpoint.preview(**layout),
+        "path": str(source.path),
+        **source.weights.summary(options.get("weights", "auto")),
+        **source.weights.preview(**layout),
         "threads": options.get("threads") or environment.threads() or cpu["threads"],
         "available_isas": cpu["available"],
         "available_memory": cpu["available_memory"],

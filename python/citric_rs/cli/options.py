@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import citric_rs
+from citric_rs.source import Source
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -33,6 +34,9 @@ class ModelChoice:
     def model(self) -> str:
         return DEFAULT_MODEL if self.name is None else self.name
 
+    def source(self) -> Source:
+        return Source.open(self.model, self.options.get("revision"), self.options.get("checkpoint"))
+
     def load(self, **defaults: Any) -> citric_rs.LLM:
         return citric_rs.load(self.model, **(defaults | self.options))
 
@@ -55,6 +59,7 @@ _LOAD_FLAGS: dict[str, Any] = {
     "--kv-budget": {"type": _byte_count, "metavar": "SIZE", "help": "The KV cache's limit."},
     "--threads": {"type": click.IntRange(1), "metavar": "N", "help": "Default: physical cores."},
     "--context": {"type": click.IntRange(1), "metavar": "N", "help": "Default: the model's own."},
+    "--checkpoint": {"metavar": "FILE", "help": "A QTEA file to lay over the model."},
     "--revision": {"help": "A branch, tag or commit on the hub."},
     "--pre-tokenizer": {"metavar": "NAME", "help": "Overrides a GGUF file's tokenizer.ggml.pre."},
 }
@@ -71,10 +76,15 @@ def model_options(command: Callback) -> Callback:
     decorated: Callback = gather
     for flag, settings in reversed(_LOAD_FLAGS.items()):
         decorated = click.option(flag, **settings)(decorated)
-    model_help = f"A hub name, owner/repo:file.gguf, path or alias. Default: {DEFAULT_MODEL}."
-    return click.option("-m", "--model", metavar="MODEL", help=model_help)(decorated)
+    return model_option(decorated)
 
 
+model_option = click.option(
+    "-m",
+    "--model",
+    metavar="MODEL",
+    help=f"A hub name, owner/repo:file.gguf, path or alias. Default: {DEFAULT_MODEL}.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 

@@ -2,16 +2,43 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
 from typing import Any
 
 import click
 
 from citric_rs import LLM, Stats
+from citric_rs.progress import Progress, bars
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 def note(text: str) -> None:
     click.secho(text, err=True, dim=True)
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """Bars on a terminal. In a log, a line now and then."""
+    starts: dict[str, tuple[float, int]] = {}
+    last = -math.inf
+
+    def line(stage: str, done: int, total: int) -> None:
+        nonlocal last
+        now = monotonic()
+        if done == 0 or stage not in starts:
+            starts[stage] = now, done
+        began, first = starts[stage]
+        if first < done < total and now - last >= _SECONDS_BETWEEN_LINES:
+            left = timedelta(seconds=round((now - began) / (done - first) * (total - done)))
+            note(f"{stage}: {done} of {total}, {left} left")
+            last = now
+
+    with bars() as bar:
+        yield bar or line
 
 
 def print_json(value: Mapping[str, Any]) -> None:

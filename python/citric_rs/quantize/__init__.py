@@ -1,0 +1,8 @@
+"""Calibrated conversion of float models. Needs the `quantize` extra."""
+
+from citric_rs import extras
+
+with extras.needing("quantize"):
+    from citric_rs.quantize.conversion import Report, convert
+
+__all__ = ["Report", "convert"]

@@ -1,0 +1,92 @@
+"""The text that a conversion is calibrated on: the user's, or the model's own samples."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+
+import citric_rs
+from citric_rs import chat, seeds, text_files
+from citric_rs.errors import RequestError
+from citric_rs.progress import Progress
+from citric_rs.source import Source
+
+# Windows are spread over at most this many times their own length, however long the file is.
+_SPREAD = 32
+_CHUNK_CHARACTERS = 1 << 18
+
+
+def from_file(source: Source, file: Path, count: int, length: int) -> list[list[int]]:
+    """Disjoint windows, evenly spread and in the file's order."""
+    tokenizer = source.tokenizer
+    start = [] if tokenizer.bos is None else [tokenizer.bos]
+    own = length - len(start)
+    ids = list(islice(_tokens(source, file), _SPREAD * count * length))
+    if len(ids) < count * own:
+        raise RequestError(
+            f"{file} has {len(ids):,} tokens, and {count} windows of {length} (those held out "
+            f"among them) need {count * own:,}. Give more text, or lower --windows"
+        )
+    return [start + ids[index * (len(ids) // count) :][:own] for index in range(count)]
+
+
+def _tokens(source: Source, file: Path) -> Iterator[int]:
+    tokenizer = source.tokenizer
+    if not text_files.is_json_lines(file):
+        chunk = ""
+        for line in text_files.lines(file):
+            chunk += line
+            if len(chunk) > _CHUNK_CHARACTERS:
+                yield from tokenizer.encode(chunk, False)
+                chunk = ""
+        yield from tokenizer.encode(chunk, False)
+        return
+    _, template = source.read_tokenizer()
+    for number, record in text_files.records(file):
+        match record:
+            case str(text) | {"text": str(text)} | {"prompt": str(text)}:
+                yield from tokenizer.encode(text + "\n\n", False)
+            case {"messages": list(messages)} if template is not None:
+                yield from chat.encode(
+                    template, tokenizer, messages, {"add_generation_prompt": False}
+                )
+            case _:
+                raise RequestError(
+                    f'{file}, line {number}, needs a "text", '
+                    'or "messages" for a model with a chat template'
+                )
+
+
+def from_samples(
+    source: Source, count: int, length: int, threads: int, progress: Progress
+) -> list[list[int]]:
+    """What the model writes at temperature 1, from fixed openings and seeds."""
+    config = source.weights.config()
+    tokenizer, template = source.read_tokenizer()
+    prompts = [] if tokenizer is None else seeds.prompts(tokenizer, template)
+    prompts = [ids[-(length // 2) :] for ids in prompts if max(ids) < config["vocab_size"]]
+    if not prompts:
+        prompts = np.random.default_rng(0).integers(config["vocab_size"], size=(count, 1)).tolist()
+    windows = [list(prompt) for prompt in islice(cycle(prompts), count)]
+    with citric_rs.load(source.path, head="exact", threads=threads, prefix_cache=False) as llm:
+        requests = [
+            llm.engine.submit(
+                prompt,
+                max_tokens=length - len(prompt),
+                temperature=1.0,
+                top_k=0,
+                seed=seed,
+                speculate=0,
+            )
+            for seed, prompt in enumerate(windows)
+        ]
+        for window, request in zip(windows, requests, strict=True):
+            while len(window) < length and (update := request.wait()):
+                window += update.token_ids
+                progress(
+                    "Sampling text",
+                    sum(its.stats()["generated_tokens"] for its in requests),
+                    count * length,
+                )
+    return windows

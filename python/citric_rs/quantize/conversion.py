@@ -1,0 +1,176 @@
+"""From a float model to a packed folder, one block at a time."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from citric_rs import __version__, _core, dense, environment
+from citric_rs.errors import ModelError, RequestError
+from citric_rs.evaluate import perplexity
+from citric_rs.evaluate.scorers import open_scorer
+from citric_rs.params import integer
+from citric_rs.progress import Progress, silent
+from citric_rs.quantize import allocation, folder, passes, qtea, ternary, uniform
+from citric_rs.quantize import calibration as texts
+from citric_rs.source import Name, Source
+from citric_rs.tensor_files import Tensor
+
+_WEIGHTS = ("q4", "q8", "qtea", "ternary")
+_LEAST_BITS, _MOST_BITS = 1.58, 3.4
+_HELD_OUT_WINDOWS = 4
+
+
+@dataclass(frozen=True)
+class Report:
+    source_bytes: int
+    bytes: int
+    bits_per_weight: float
+    """Of the decoder's matrices, scales included."""
+    perplexity_before: float
+    perplexity_after: float
+    """Through the kernels, on windows that calibration did not see."""
+
+
+def convert(
+    model: Name,
+    output: Name,
+    *,
+    weights: Literal["q4", "q8", "qtea", "ternary"],
+    bits: float | None = None,
+    calibration: Name | None = None,
+    windows: int = 48,
+    window_tokens: int = 512,
+    revision: str | None = None,
+    threads: int | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Writes a self-contained packed model. The same call again resumes an interrupted one.
+
+    Args:
+        model: A float model in safetensors, named as for `load`.
+        output: A folder that does not exist yet, or is empty.
+        weights: The method.
+        bits: For "ternary", the most bits a weight. By default each weight gets one trit.
+        calibration: A text or JSON Lines file. By default the model samples its own text.
+        windows: How many windows of `window_tokens` to calibrate on.
+    """
+    _check(weights, bits, windows, window_tokens)
+    output = Path(output).expanduser().resolve()
+    folder.refuse_existing(output)
+    source = Source.open(model, revision)
+    tensors = source.weights.float_tensors()
+    if tensors is None:
+        raise ModelError(
+            f"{os.fspath(model)} is quantised already, or a GGUF file; "
+            "convert its float original in safetensors"
+        )
+    matrices = source.weights.matrices()
+    if weights == "ternary" and max(matrix.shape[1] for matrix in matrices) > ternary.MOST_COLUMNS:
+        raise ModelError(
+            f"ternary matrices have at most {ternary.MOST_COLUMNS} columns; use qtea or q4"
+        )
+    threads = threads or environment.threads() or _core.cpu()["threads"]
+    count, length = (
+        windows + _HELD_OUT_WINDOWS,
+        min(window_tokens, source.weights.config()["context"]),
+    )
+    given = (
+        None
+        if calibration is None
+        else texts.from_file(source, Path(calibration).expanduser(), count, length)
+    )
+
+    facts = {"weights": weights, "bits": bits, "windows": windows, "window_tokens": length}
+    job = facts | {
+        "model": source.weights.fingerprint(),
+        "calibration": hashlib.sha256(repr(given).encode()).hexdigest(),
+        "citric-rs version": __version__,
+    }
+    with folder.building(output, job) as draft, threadpool_limits(threads):
+        ids = given or draft.remember(
+            "samples", lambda: texts.from_samples(source, count, length, threads, progress)
+        )
+        seen, held_out = ids[:windows], ids[windows:]
+        blocks = _core.Blocks(source.weights, cache_dir=environment.cache_dir(), threads=threads)
+        worker: passes.Pass
+        if weights == "qtea":
+            worker = passes.Layerwise(blocks, seen, qtea.quantise)
+        elif weights == "ternary":
+            plan = draft.remember(
+                "plan", lambda: allocation.plan(blocks, matrices, seen, bits, progress)
+            )
+            widths = {role: tuple(its) for role, its in plan.items()}
+            worker = passes.Compensating(blocks, seen, partial(ternary.quantise, widths))
+        else:
+            worker = passes.Compensating(blocks, seen, partial(uniform.quantise, int(weights[1])))
+        _write_blocks(blocks, worker, draft, progress)
+        del worker
+        draft.write("shared", list(_shared(tensors, matrices)))
+        draft.finish(source.folder, facts)
+
+    def held_out_perplexity(path: Path) -> float:
+        with open_scorer(path, threads=threads) as scorer:
+            return perplexity.measure(scorer, held_out, progress=progress)["perplexity"]
+
+    summary = _core.Checkpoint(output).summary()
+    return Report(
+        source_bytes=source.weights.summary()["file_bytes"],
+        bytes=summary["file_bytes"],
+        bits_per_weight=summary["bits_per_weight"],
+        perplexity_before=held_out_perplexity(source.path),
+        perplexity_after=held_out_perplexity(output),
+    )
+
+
+def _check(weights: str, bits: float | None, windows: int, window_tokens: int) -> None:
+    if weights not in _WEIGHTS:
+        raise RequestError(f"weights must be one of {', '.join(_WEIGHTS)}, not {weights!r}")
+    if bits is not None and weights != "ternary":
+        raise RequestError(
+            f"bits is for ternary weights; {weights} has a fixed size, so leave it out"
+        )
+    if bits is not None and not _LEAST_BITS <= bits <= _MOST_BITS:
+        raise RequestError(
+            f"bits must be from {_LEAST_BITS} to {_MOST_BITS}, not {bits}; above that, use q4"
+        )
+    if integer("windows", windows) < 1 or integer("window_tokens", window_tokens) < 2:
+        raise RequestError("calibration needs at least one window, of at least two tokens")
+
+
+def _write_blocks(
+    blocks: _core.Blocks, worker: passes.Pass, draft: folder.Draft, progress: Progress
+) -> None:
+    first, states = draft.saved_states()
+    for stream, its in zip(worker.streams, states, strict=False):
+        stream.restart(first, its)
+    for block in range(first, len(blocks)):
+        progress("Quantising", block, len(blocks))
+        tensors = [
+            Tensor.of(name.removesuffix("weight") + end, array)
+            for name, rounded in worker.quantise(block).items()
+            for end, array in rounded.tensors.items()
+        ]
+        draft.write(f"block-{block:03}", tensors)
+        if blocks.can_start_at(block + 1):
+            draft.save_states(block + 1, [stream.states() for stream in worker.streams])
+    progress("Quantising", len(blocks), len(blocks))
+
+
+def _shared(tensors: Sequence[_core.Matrix], matrices: Sequence[_core.Matrix]) -> Iterator[Tensor]:
+    """All that no block's file holds: vectors as they are, and other matrices at 8 bits."""
+    written = {matrix.name for matrix in matrices if passes.is_calibrated(matrix)}
+    for tensor in tensors:
+        rows, cols = tensor.shape
+        if rows == 1:
+            yield Tensor.of(tensor.name, np.ravel(tensor.read()))
+        elif tensor.name not in written:
+            packed = (uniform.nearest_8(piece) for _, piece in dense.pieces(tensor))
+            name = tensor.name.removesuffix("weight") + "q8_0"
+            yield Tensor(name, "U8", (rows, uniform.row_bytes_8(cols)), packed)

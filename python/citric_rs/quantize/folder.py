@@ -1,0 +1,108 @@
+"""The output folder. It is built beside its final name, where an interrupted job can resume."""
+
+import fcntl
+import json
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from citric_rs import hub, tensor_files
+from citric_rs.dense import Array
+from citric_rs.errors import ModelError, RequestError
+
+VERSION = 1
+
+_Value = TypeVar("_Value")
+
+
+def refuse_existing(output: Path) -> None:
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise RequestError(f"{output} exists already; choose another --output, or remove it first")
+
+
+@contextmanager
+def building(output: Path, job: Mapping[str, Any]) -> Iterator["Draft"]:
+    """`job` holds all that the result depends on. Only the same job may take a draft up."""
+    draft = Draft(output)
+    try:
+        draft.notes.mkdir(parents=True, exist_ok=True)
+        with (draft.notes / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RequestError(f"another process is writing {output}; wait for it") from None
+            earlier = draft.remember("job", lambda: job)
+            if changed := [key for key in job if earlier.get(key) != job[key]]:
+                raise RequestError(
+                    f"{draft.path} holds an unfinished conversion with another "
+                    f"{', '.join(changed)}. Repeat its command to finish it, or delete it"
+                )
+            yield draft
+    except OSError as error:
+        raise ModelError(
+            f"cannot write {draft.path}: {error.strerror or error}. Finished blocks are kept; "
+            "make room or mend that, and run the same command again"
+        ) from error
+
+
+class Draft:
+    def __init__(self, output: Path) -> None:
+        self.output = output
+        self.path = output.with_name(f"{output.name}.partial")
+        self.notes = self.path / "notes"
+
+    def remember(self, name: str, make: Callable[[], _Value]) -> _Value:
+        """A JSON value that is made only once."""
+        file = self.notes / f"{name}.json"
+        if not file.exists():
+            _write_json(file, make())
+        value: _Value = json.loads(file.read_bytes())
+        return value
+
+    def write(self, name: str, tensors: Sequence[tensor_files.Tensor]) -> None:
+        tensor_files.write(self.path / f"{name}.safetensors", tensors)
+
+    def save_states(self, block: int, states: Sequence[Array]) -> None:
+        """Notes that all blocks before `block` are written, and what goes into that one."""
+        with tensor_files.replacing(self.notes / "states.npz", sync=False) as file:
+            np.savez(file, np.array(block), *states)
+
+    def saved_states(self) -> tuple[int, list[Array]]:
+        try:
+            with np.load(self.notes / "states.npz") as saved:
+                block, *states = saved.values()
+                return int(block), states
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # None yet, or torn by a crash.
+            return 0, []
+
+    def finish(self, source: Path, facts: Mapping[str, Any]) -> None:
+        """Adds the config, the tokenizer and the manifest, and gives the folder its name."""
+        for name in hub.SIDE_FILES:
+            if (source / name).is_file():
+                with tensor_files.replacing(self.path / name) as file:
+                    file.write((source / name).read_bytes())
+        checksums = {file.name: _crc32(file) for file in sorted(self.path.glob("*.safetensors"))}
+        _write_json(self.path / hub.MANIFEST, {"version": VERSION, **facts, "crc32": checksums})
+        for leftover in self.path.glob(".*.draft"):
+            leftover.unlink()
+        self.path.rename(self.output)
+        shutil.rmtree(self.output / self.notes.name, ignore_errors=True)
+
+
+def _write_json(path: Path, value: Any) -> None:
+    with tensor_files.replacing(path) as file:
+        file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum

@@ -1,0 +1,134 @@
+"""Rounds a matrix to a grid so that its *outputs* change least.
+
+The loss is `trace(Eᵀ H E)`, where `E` is the weights' error and `H = Σ x xᵀ` over the inputs.
+Weights are `[cols, rows]` here, since the work goes column by column.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg
+
+from citric_rs.dense import Array
+
+# Columns between matrix products. Within them the work is matrix times vector.
+_STRIDE = 64
+
+
+@dataclass
+class Rounded:
+    """A matrix as a file holds it, by the ends of its tensors' names, and what that stands for."""
+
+    tensors: dict[str, NDArray[Any]]
+    dense: Array
+
+
+@dataclass
+class Grid:
+    """A weight is `scale * level`. A level is its column's `unit` times an integer in bounds."""
+
+    scales: Array
+    """`[groups, rows]`"""
+    span: int
+    """Columns in a group."""
+    units: Array
+    lowest: Array
+    highest: Array
+    scale_type: type = np.float32
+
+    def __post_init__(self) -> None:
+        self.scales = self.scales.astype(self.scale_type).astype(np.float32)
+        self._inverses = reciprocal(self.scales)
+
+    def nearest(self, col: int, values: Array) -> Array:
+        levels: Array = values * self._inverses[col // self.span]
+        levels /= self.units[col]
+        np.rint(levels, out=levels)
+        np.minimum(np.maximum(levels, self.lowest[col], out=levels), self.highest[col], out=levels)
+        levels *= self.units[col]
+        return levels
+
+    def weights(self, levels: Array) -> Array:
+        return levels * np.repeat(self.scales, self.span, axis=0)[: len(levels)]
+
+    def rescale(self, group: int, scales: Array) -> None:
+        self.scales[group] = scales.astype(self.scale_type)
+        self._inverses[group] = reciprocal(self.scales[group])
+
+
+class Feedback:
+    """Rounds columns in turn, each making up for the errors of those before it, as GPTQ does."""
+
+    def __init__(self, hessian: Array, order: NDArray[np.intp]) -> None:
+        # With H = U Uᵀ and U upper triangular, the loss is a sum of one square for each column,
+        # which holds only that column's error and earlier ones.
+        backwards = hessian[np.ix_(order[::-1], order[::-1])]
+        upper = linalg.cholesky(backwards.T, lower=True, overwrite_a=True, check_finite=False)[
+            ::-1, ::-1
+        ]
+        self._order = order
+        self._shares = np.ascontiguousarray((upper / upper.diagonal()).T)
+        self.costs = np.empty(len(order), np.float32)
+        """What a squared error costs in each column, once later ones have made up for it."""
+        self.costs[order] = upper.diagonal() ** 2
+
+    def round(self, weights: Array, grid: Grid) -> Array:
+        """The levels."""
+        levels, errors = np.empty_like(weights), np.empty_like(weights)
+        for start in range(0, len(weights), _STRIDE):
+            cols = self._order[start : start + _STRIDE]
+            shares = self._shares[start : start + _STRIDE]
+            wanted = weights[cols] + shares[:, :start] @ errors[:start]
+            for place, col in enumerate(cols.tolist()):
+                done = slice(start, start + place)
+                levels[col] = grid.nearest(col, wanted[place] + shares[place, done] @ errors[done])
+                errors[start + place] = weights[col] - levels[col] * grid.scales[col // grid.span]
+        return levels
+
+
+def polish(weights: Array, hessian: Array, grid: Grid, levels: Array, passes: int) -> None:
+    """Lowers the loss by coordinate descent on `levels` and on the grid's scales."""
+    errors = weights - grid.weights(levels)
+    for _ in range(passes):
+        for group, first in enumerate(range(0, len(weights), grid.span)):
+            cols = slice(first, min(first + grid.span, len(weights)))
+            scales = grid.scales[group]
+            slope = np.einsum("ij,ij->j", hessian[cols] @ errors, levels[cols])
+            curvature = np.einsum("ij,ij->j", hessian[cols, cols] @ levels[cols], levels[cols])
+            grid.rescale(group, scales + slope * reciprocal(curvature))
+            errors[cols] = weights[cols] - levels[cols] * scales
+
+            for start in range(cols.start, cols.stop, _STRIDE):
+                part = slice(start, min(start + _STRIDE, cols.stop))
+                diagonal = hessian[part, part].diagonal()[:, None]
+                slopes = hessian[part] @ errors / diagonal
+                shares = hessian[part, part] / diagonal
+                changes = np.empty_like(slopes)
+                for place, col in enumerate(range(part.start, part.stop)):
+                    before = levels[col] * scales
+                    wanted = before + slopes[place] + shares[place, :place] @ changes[:place]
+                    levels[col] = grid.nearest(col, wanted)
+                    changes[place] = before - levels[col] * scales
+                errors[part] += changes
+
+
+def reciprocal(values: Array) -> Array:
+    """Zero for zero, and for what is too small to invert."""
+    return np.divide(1, values, out=np.zeros_like(values), where=np.abs(values) > 1e-30)
+
+
+def trit5(digits: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Five base-3 digits a byte along the last axis, lowest first. Padding stands for zeros."""
+    padded = pad(digits, 5, value=1)
+    packed: NDArray[np.uint8] = padded.reshape(*digits.shape[:-1], -1, 5) @ 3 ** np.arange(
+        5, dtype=np.uint8
+    )
+    return packed
+
+
+def pad(values: NDArray[Any], multiple: int, value: int = 0) -> NDArray[Any]:
+    """Lengthens the last axis to a multiple."""
+    widths = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % multiple)]
+    return np.pad(values, widths, constant_values=value)

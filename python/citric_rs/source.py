@@ -1,0 +1,72 @@
+"""A model's files, found and opened but not loaded."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from citric_rs import _core, hub, templates
+from citric_rs.errors import ModelError
+
+if TYPE_CHECKING:
+    from citric_rs.tokenizer import Tokenizer
+
+Name = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    weights: _core.Checkpoint
+    pre_tokenizer: str | None = None
+
+    @classmethod
+    def open(
+        cls,
+        model: Name,
+        revision: str | None = None,
+        checkpoint: Name | None = None,
+        pre_tokenizer: str | None = None,
+    ) -> Source:
+        """The arguments are those of `load`."""
+        overlay = None if checkpoint is None else hub.resolve_checkpoint(checkpoint)
+        path = hub.resolve(model, revision)
+        if overlay is None:
+            return cls(path, _core.Checkpoint(path), pre_tokenizer)
+        from citric_rs import qtea_checkpoint
+
+        return cls(path, qtea_checkpoint.lay_over(path, overlay), pre_tokenizer)
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+    def read_tokenizer(self) -> tuple[Tokenizer | None, str | None]:
+        """The model's tokenizer and its chat template."""
+        from citric_rs import gguf_vocab, tokenizer
+
+        if (metadata := self.weights.metadata()) is not None:
+            found = gguf_vocab.from_metadata(metadata, pre_tokenizer=self.pre_tokenizer)
+        elif self.pre_tokenizer is not None:
+            raise ModelError(f"pre_tokenizer is for GGUF files, and {self.path} is not one")
+        else:
+            config = self.weights.config()
+            # Gemma needs BOS, although some of its tokenizer files do not add it.
+            bos = config["bos_token"] if config["architecture"].startswith("gemma") else None
+            found = tokenizer.from_folder(self.folder, bos=bos)
+        if found is None:
+            return None, None
+        return found, templates.choose(found, (metadata or {}).get("general.architecture", ""))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """For work that cannot do without one."""
+        found, _ = self.read_tokenizer()
+        if found is None:
+            raise ModelError(
+                f"reading text needs a tokenizer; put a tokenizer.json in {self.folder}"
+            )
+        return found
