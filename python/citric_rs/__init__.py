@@ -4,7 +4,7 @@ from citric_rs._core import __version__
 from citric_rs.errors import CitricError, ContextOverflowError, ModelError, RequestError
 from citric_rs.llm import LLM
 from citric_rs.loading import load
-from citric_rs.outputs import Chunk, Completion, Info, Logprob, Stats
+from citric_rs.outputs import Chunk, Completion, Info, Logprob, Stats, ToolCall
 
 __all__ = [
     "LLM",
@@ -17,6 +17,7 @@ __all__ = [
     "ModelError",
     "RequestError",
     "Stats",
+    "ToolCall",
     "__version__",
     "load",
 ]

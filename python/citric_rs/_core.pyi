@@ -207,6 +207,20 @@ class Scoring:
         """Takes the answer, which is like `Update.logprobs`; None if it does not come in time."""
 
 @final
+class Vocabulary:
+    """A model's tokens, indexed for grammars."""
+
+    def __new__(cls, pieces: Sequence[bytes | None], ends: Sequence[int]) -> Vocabulary:
+        """`pieces` has each token's bytes, or None for a control token."""
+
+    def compile(self, kind: str, source: str) -> Grammar:
+        """`kind` is "json_schema", "regex" or "lark", in llguidance's dialects."""
+
+@final
+class Grammar:
+    """A compiled constraint, which requests may share."""
+
+@final
 class Engine:
     """A loaded model and the threads that run it."""
 
@@ -236,6 +250,9 @@ class Engine:
         """
 
     def info(self) -> Info: ...
+    def capacity(self) -> int:
+        """The most tokens of prompt and reply that both the context and `kv_budget` allow."""
+
     def usage(self) -> Usage:
         """The queues and the KV cache, once the current step is over."""
 
@@ -260,6 +277,7 @@ class Engine:
         speculate: int | None = None,
         prefix_cache: bool = True,
         exact_head: bool = False,
+        grammar: Grammar | None = None,
     ) -> Request:
         """Checks a request, queues it and returns at once.
 

@@ -54,7 +54,33 @@ def _checked(index: int, message: Any) -> dict[str, Any]:
         checked["content"] = "".join(_text_of(index, part) for part in content)
     elif not isinstance(content, str) and not (content is None and "tool_calls" in checked):
         raise RequestError(f"the 'content' of message {index} must be a string, not {content!r}")
+    if calls := checked.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"the 'tool_calls' of message {index} must be a list")
+        checked["tool_calls"] = [_tool_call(index, call) for call in calls]
+    checked.setdefault("content", "")
     return checked
+
+
+def _tool_call(index: int, call: Any) -> dict[str, Any]:
+    """Templates want OpenAI's shape, but with the arguments as a dict."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f"each tool call of message {index} must have a 'name' and 'arguments'")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(
+                f"a tool call of message {index} has arguments that are not JSON: {error}"
+            ) from error
+    named = {"id": call["id"]} if "id" in call else {}
+    return {
+        **named,
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
 
 
 def _text_of(index: int, part: Any) -> str:

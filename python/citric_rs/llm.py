@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from citric_rs import _core
+from citric_rs.constraints import Compiler, schema_source
 from citric_rs.detokenizer import Detokenizer
 from citric_rs.errors import RequestError
 from citric_rs.outputs import Chunk, Completion, Info
 from citric_rs.params import Params, integer
 from citric_rs.reply import Reply
+from citric_rs.splitting import THINKING, Splitter
+from citric_rs.tools import Form, form_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -41,6 +45,7 @@ class LLM:
         self.chat_template = chat_template
         self.stop_tokens = tuple(stop_tokens)
         self._tokenizer = tokenizer
+        self._capacity = engine.capacity()
 
     def generate(self, prompt: Prompt, **params: Any) -> Completion:
         """The whole reply to one prompt."""
@@ -48,11 +53,11 @@ class LLM:
 
     def stream(self, prompt: Prompt, **params: Any) -> Generator[Chunk, None, None]:
         """The reply as it is made. Closing or dropping the iterator cancels the request."""
-        return self._submit(prompt, Params.parse(params)).stream()
+        return self.submit(prompt, Params.parse(params)).stream()
 
     def astream(self, prompt: Prompt, **params: Any) -> AsyncGenerator[Chunk, None]:
         """As `stream`, for `async for`."""
-        return self._submit(prompt, Params.parse(params)).astream()
+        return self.submit(prompt, Params.parse(params)).astream()
 
     def batch(self, prompts: Iterable[Prompt], **params: Any) -> list[Completion]:
         """The replies to several prompts, made together and returned in order."""
@@ -62,11 +67,54 @@ class LLM:
         replies: list[Reply] = []
         try:
             for prompt in prompts:
-                replies.append(self._submit(prompt, parsed))
+                replies.append(self.submit(prompt, parsed))
             return Reply.complete(replies)
         finally:
             for reply in replies:
                 reply.cancel()
+
+    def submit(self, prompt: Prompt, params: Params) -> Reply:
+        """Checks and queues a request. The calls above are built on this."""
+        variables, form = dict(params.template_args or {}), None
+        if params.callable_tools:
+            if not _is_chat(prompt):
+                raise RequestError("tools needs chat messages as the prompt")
+            variables["tools"], form = params.tools, form_of(self.chat_template or "")
+        ids = self.prompt_ids(prompt, variables)
+        tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
+        grammar = self._grammar(params, form)
+        splitter, markers = (
+            self._splitter(ids, params, form, may_think=grammar is None)
+            if _is_chat(prompt)
+            else (None, set())
+        )
+        handovers = self._control_ids(form.ends) if form else set()
+        room = max(self._capacity - len(ids), 1)
+        request = self.engine.submit(
+            ids,
+            max_tokens=room if params.max_tokens is None else params.max_tokens,
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=params.logit_bias,
+            seed=params.seed,
+            stop_tokens=() if params.ignore_eos else [*self.stop_tokens, *handovers],
+            logprobs=params.logprobs,
+            speculate=None if params.speculate == "auto" else params.speculate,
+            grammar=grammar,
+        )
+        # An answer is a text of its own; a continuation keeps the space that joins it on.
+        after = () if _is_chat(prompt) else ids
+        detokenizer = (
+            None
+            if tokenizer is None
+            else Detokenizer(tokenizer, after=after, markers=markers, verbatim=grammar is not None)
+        )
+        return Reply(request, ids, params, detokenizer, splitter)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The exact head's logits after each token, `[n, vocab]`."""
@@ -78,11 +126,11 @@ class LLM:
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, after the model's BOS unless `add_special_tokens` is false."""
-        return self._need_tokenizer("text").encode(text, add_special_tokens)
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def detokenize(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The text of `ids`."""
-        decoder = Detokenizer(self._need_tokenizer("text"), skip_control=skip_special_tokens)
+        decoder = Detokenizer(self.tokenizer, skip_control=skip_special_tokens)
         return "".join(map(decoder.push, self._checked_ids(ids))) + decoder.finish()
 
     def prompt_ids(
@@ -109,6 +157,10 @@ class LLM:
         """Without one, a model works on token ids alone and its replies have no text."""
         return self._tokenizer is not None
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._need_tokenizer("text")
+
     def close(self) -> None:
         """Fails the unfinished requests, then frees the model and its threads."""
         self.engine.close()
@@ -119,29 +171,48 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submit(self, prompt: Prompt, params: Params) -> Reply:
-        ids = self.prompt_ids(prompt, params.template_args)
-        tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
-        request = self.engine.submit(
-            ids,
-            max_tokens=params.max_tokens,
-            temperature=params.temperature,
-            top_k=params.top_k,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            repetition_penalty=params.repetition_penalty,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            logit_bias=params.logit_bias,
-            seed=params.seed,
-            stop_tokens=() if params.ignore_eos else self.stop_tokens,
-            logprobs=params.logprobs,
-            speculate=None if params.speculate == "auto" else params.speculate,
+    def _grammar(self, params: Params, form: Form | None) -> _core.Grammar | None:
+        is_free = params.tool_choice in (None, "auto")
+        if form and not (is_free and params.json_schema is None):
+            several = params.parallel_tool_calls and (is_free or params.tool_choice == "required")
+            answer = params.json_schema if is_free else None
+            source = form.grammar(
+                self.tokenizer, params.callable_tools, several=several, answer=answer
+            )
+            return self._compiler.compile("lark", source)
+        if params.json_schema is not None:
+            return self._compiler.compile("json_schema", schema_source(params.json_schema))
+        return None if params.regex is None else self._compiler.compile("regex", params.regex)
+
+    @cached_property
+    def _compiler(self) -> Compiler:
+        return Compiler(
+            self._need_tokenizer("a constraint"), self.info.vocab_size, self.stop_tokens
         )
-        # An answer is a text of its own; a continuation keeps the space that joins it on.
-        after = () if _is_chat(prompt) else ids
-        detokenizer = None if tokenizer is None else Detokenizer(tokenizer, after=after)
-        return Reply(self.engine, request, detokenizer, params)
+
+    def _splitter(
+        self, ids: Sequence[int], params: Params, form: Form | None, *, may_think: bool
+    ) -> tuple[Splitter | None, set[int]]:
+        """What sorts a chat reply, and the control tokens that it must see."""
+        known = (
+            pair
+            for pair in THINKING
+            if pair[1] in (self.chat_template or "") or pair[1] in self.tokenizer
+        )
+        thinking = next(known, None) if may_think else None
+        if thinking is None and form is None:
+            return None, set()
+        markers: list[str | None] = [form.opener, form.closer, *form.others] if form else []
+        is_thinking = False
+        if thinking:
+            markers += [thinking[0].partition(">")[0] + ">", thinking[1]]
+            is_thinking = self.detokenize(ids[-12:], False).rstrip().endswith(thinking[0])
+        names = [tool["function"]["name"] for tool in params.callable_tools]
+        return Splitter(thinking, is_thinking, form, names), self._control_ids(markers)
+
+    def _control_ids(self, spellings: Iterable[str | None]) -> set[int]:
+        ids = (self.tokenizer.control_id(spelling) for spelling in spellings if spelling)
+        return {id_ for id_ in ids if id_ is not None and id_ < self.info.vocab_size}
 
     def _chat_ids(self, messages: Any, template_args: Mapping[str, Any] | None) -> list[int]:
         tokenizer = self._need_tokenizer("chat")
@@ -172,4 +243,4 @@ class LLM:
 
 
 def _is_chat(prompt: Prompt) -> bool:
-    return isinstance(next(iter(prompt)), Mapping)
+    return isinstance(prompt, Iterable) and isinstance(next(iter(prompt), None), Mapping)

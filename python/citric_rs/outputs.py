@@ -1,10 +1,10 @@
 """What the calls of `LLM` return."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class _Record(Mapping[str, Any]):
@@ -61,6 +61,15 @@ class Stats(_Record):
     """From the first token to the last."""
 
 
+@dataclass(frozen=True)
+class ToolCall(_Record):
+    """It can go back into a chat as it is, in the `tool_calls` of the assistant's message."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
 @dataclass(slots=True)
 class Logprob:
     """The model's own log-probability of a token, before penalties, biases and temperature."""
@@ -80,6 +89,9 @@ class Chunk:
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
     stats: Stats | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Each comes whole, once the model has finished writing it."""
+    reasoning: str = ""
 
 
 @dataclass(slots=True)
@@ -91,3 +103,6 @@ class Completion:
     finish_reason: FinishReason
     logprobs: list[Logprob] | None
     stats: Stats
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None
+    """What the model thought before it answered."""

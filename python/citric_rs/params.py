@@ -7,13 +7,13 @@ from typing import Any, Literal, Self
 
 from citric_rs.errors import RequestError
 
-# Known from other engines' interfaces. `None` is accepted, since it asks for nothing.
-_UNSUPPORTED = ("json_schema", "regex", "tools")
+Schema = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Params:
-    max_tokens: int = 128
+    max_tokens: int | None = 128
+    """None allows as many as fit."""
     temperature: float = 0.7
     top_k: int = 40
     top_p: float = 1.0
@@ -27,6 +27,11 @@ class Params:
     ignore_eos: bool = False
     logprobs: int | None = None
     speculate: int | Literal["auto"] = "auto"
+    json_schema: Schema | None = None
+    regex: str | None = None
+    tools: Sequence[Schema] | None = None
+    tool_choice: str | None = None
+    parallel_tool_calls: bool = True
     template_args: Mapping[str, Any] | None = None
 
     @classmethod
@@ -34,16 +39,25 @@ class Params:
         """Checks a caller's keyword arguments."""
         values = {}
         for name, value in given.items():
-            if name in _CONVERTERS:
-                optional = value is None and getattr(cls, name) in (None, ())
-                if not optional:
-                    values[name] = _CONVERTERS[name](name, value)
-            elif name not in _UNSUPPORTED:
+            if name not in _CONVERTERS:
                 known = ", ".join(field.name for field in fields(cls))
                 raise RequestError(f"unknown parameter {name!r}; the parameters are {known}")
-            elif value is not None:
-                raise RequestError(f"{name} is not supported by this version; leave it out")
-        return cls(**values)
+            if value is not None or getattr(cls, name) not in (None, ()):
+                values[name] = _CONVERTERS[name](name, value)
+        params = cls(**values)
+        if params.regex is not None and (params.json_schema is not None or params.tools):
+            raise RequestError("regex goes with neither json_schema nor tools; give only one")
+        if params.tool_choice not in (None, "auto", "none") and not params.callable_tools:
+            raise RequestError(f"tool_choice is {params.tool_choice!r}, but tools has no such tool")
+        return params
+
+    @property
+    def callable_tools(self) -> Sequence[Schema]:
+        """Those that `tool_choice` leaves."""
+        if self.tool_choice in (None, "auto", "required"):
+            return self.tools or ()
+        named = [it for it in self.tools or () if it["function"]["name"] == self.tool_choice]
+        return () if self.tool_choice == "none" else named
 
 
 def integer(name: str, value: Any) -> int:
@@ -92,8 +106,56 @@ def _variables(name: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise RequestError(f"{name} must be a string, not {value!r}")
+    return value
+
+
+def _schema(name: str, value: Any) -> Schema:
+    schema = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+    if not isinstance(schema, Mapping):
+        raise RequestError(f"{name} must be a dict or a Pydantic model, not {value!r}")
+    return schema
+
+
+def _tools(name: str, value: Any) -> list[Schema]:
+    """In OpenAI's shape, which templates expect. A bare function is wrapped."""
+    if not isinstance(value, list | tuple):
+        raise RequestError(f"{name} must be a list, not {value!r}")
+    tools: dict[str, Schema] = {}
+    for index, tool in enumerate(value):
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if (
+            not isinstance(function, Mapping)
+            or not isinstance(function.get("name"), str)
+            or not function["name"]
+        ):
+            raise RequestError(
+                f"{name}[{index}] must be a function with a 'name', and 'parameters' as a schema"
+            )
+        if function["name"] in tools:
+            raise RequestError(f"{name} has {function['name']!r} twice; rename one")
+        function = {key: item for key, item in function.items() if item is not None}
+        if "parameters" in function:
+            function["parameters"] = _schema(
+                f"the parameters of {name}[{index}]", function["parameters"]
+            )
+        tools[function["name"]] = {"type": "function", "function": function}
+    return list(tools.values())
+
+
+def _tool_choice(name: str, value: Any) -> str:
+    match value:
+        case str(choice) | {"function": {"name": str(choice)}}:
+            return choice
+    raise RequestError(
+        f'{name} must be "auto", "none", "required" or a tool\'s name, not {value!r}'
+    )
+
+
 _CONVERTERS: dict[str, Any] = {
-    "max_tokens": integer,
+    "max_tokens": lambda name, value: None if value is None else integer(name, value),
     "temperature": _number,
     "top_k": integer,
     "top_p": _number,
@@ -107,5 +169,10 @@ _CONVERTERS: dict[str, Any] = {
     "ignore_eos": flag,
     "logprobs": integer,
     "speculate": _draft_length,
+    "json_schema": _schema,
+    "regex": _text,
+    "tools": _tools,
+    "tool_choice": _tool_choice,
+    "parallel_tool_calls": flag,
     "template_args": _variables,
 }

@@ -1,15 +1,17 @@
 """From the engine's token ids to chunks of text."""
 
+import hashlib
 from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import TYPE_CHECKING
 
 from citric_rs import _core
 from citric_rs.detokenizer import Detokenizer, StopStrings
 from citric_rs.errors import CitricError
-from citric_rs.outputs import Chunk, Completion, FinishReason, Logprob, Stats
+from citric_rs.outputs import Chunk, Completion, FinishReason, Logprob, Stats, ToolCall
 
 if TYPE_CHECKING:
     from citric_rs.params import Params
+    from citric_rs.splitting import Splitter
 
 
 class Reply:
@@ -21,18 +23,22 @@ class Reply:
 
     def __init__(
         self,
-        engine: _core.Engine,
         request: _core.Request,
-        detokenizer: Detokenizer | None,
+        prompt_ids: Sequence[int],
         params: "Params",
+        detokenizer: Detokenizer | None,
+        splitter: "Splitter | None",
     ) -> None:
-        self._engine = engine  # A stream may outlive every other reference to its model.
+        self.prompt_ids = prompt_ids
         self._request = request
         self._detokenizer = detokenizer
+        self._splitter = splitter
         self._stops = StopStrings(params.stop)
-        self._has_stops = bool(params.stop)
+        self._is_one_call = bool(params.tools) and not params.parallel_tool_calls
+        self._may_end_early = bool(params.stop) or self._is_one_call
         self._has_logprobs = params.logprobs is not None
         self._generated = 0
+        self._calls = 0
         self._finished = False
 
     def stream(self) -> Generator[Chunk, None, None]:
@@ -57,9 +63,9 @@ class Reply:
 
     @staticmethod
     def complete(replies: Sequence["Reply"]) -> list[Completion]:
-        """Waits for all. Only replies with stop strings wake this thread for each token."""
+        """Waits for all. Only replies that we may have to end wake this thread for each token."""
         chunks: list[list[Chunk]] = [[] for _ in replies]
-        watched = {key: reply for key, reply in enumerate(replies) if reply._has_stops}
+        watched = {key: reply for key, reply in enumerate(replies) if reply._may_end_early}
         if watched:
             doorbell = _core.Doorbell()
             for key, reply in watched.items():
@@ -72,7 +78,7 @@ class Reply:
         for reply, its_chunks in zip(replies, chunks, strict=True):
             if not reply._finished:
                 its_chunks += reply._read(reply._request.result())
-        return [_join(its_chunks) for its_chunks in chunks]
+        return [join(its_chunks) for its_chunks in chunks]
 
     def cancel(self) -> None:
         self._request.cancel()
@@ -83,32 +89,51 @@ class Reply:
         chunks = []
         logprobs = update.logprobs
         for index, token in enumerate(update.token_ids):
-            text = self._stops.push(self._detokenizer.push(token)) if self._detokenizer else ""
-            logprob = [Logprob(token, *logprobs[index])] if logprobs else None
-            chunks.append(Chunk(text, [token], logprob))
+            chunk = Chunk("", [token], [Logprob(token, *logprobs[index])] if logprobs else None)
+            if self._detokenizer:
+                self._fill(chunk, self._detokenizer.push(token))
+            chunks.append(chunk)
             self._generated += 1
-            if self._stops.found:
+            if self._stops.found or (self._is_one_call and self._calls):
                 self._request.cancel()
-                return [*chunks, self._last_chunk("", "stop")]
+                return [*chunks, self._last_chunk("stop")]
 
         reason = update.finish_reason
         if reason == "cancelled":
             raise CitricError("the request was cancelled")
-        if reason is not None:
-            text = self._stops.push(self._detokenizer.finish()) if self._detokenizer else ""
-            reason = "stop" if self._stops.found else reason
-            chunks.append(self._last_chunk(text + self._stops.finish(), reason))
-        return chunks
+        return chunks if reason is None else [*chunks, self._last_chunk(reason)]
 
-    def _last_chunk(self, text: str, reason: FinishReason) -> Chunk:
+    def _fill(self, chunk: Chunk, text: str, *, last: bool = False) -> None:
+        if self._splitter:
+            parts = self._splitter.push(text, last=last)
+            text, chunk.reasoning = parts.text, parts.reasoning
+            for name, arguments in parts.calls[: 1 - self._calls if self._is_one_call else None]:
+                # The same reply has the same ids, and no two calls of a chat share one.
+                digest = hashlib.sha256(
+                    ascii((self.prompt_ids, self._calls, name, arguments)).encode()
+                )
+                chunk.tool_calls.append(
+                    ToolCall(f"call_{digest.hexdigest()[:24]}", name, arguments)
+                )
+                self._calls += 1
+        chunk.text = self._stops.push(text)
+
+    def _last_chunk(self, reason: FinishReason) -> Chunk:
         self._finished = True
+        chunk = Chunk("", [], [] if self._has_logprobs else None)
+        if self._detokenizer and not self._stops.found:
+            self._fill(chunk, self._detokenizer.finish(), last=True)
+            chunk.text += self._stops.finish()
+        reason = "stop" if self._stops.found else reason
+        chunk.finish_reason = "tool_calls" if reason == "stop" and self._calls else reason
         stats = self._request.stats()
         # The engine may have run past a stop string before it was cancelled.
         stats["generated_tokens"] = self._generated
-        return Chunk(text, [], [] if self._has_logprobs else None, reason, Stats(**stats))
+        chunk.stats = Stats(**stats)
+        return chunk
 
 
-def _join(chunks: Sequence[Chunk]) -> Completion:
+def join(chunks: Sequence[Chunk]) -> Completion:
     last = chunks[-1]
     assert last.finish_reason is not None and last.stats is not None
     logprobs = [logprob for chunk in chunks for logprob in chunk.logprobs or ()]
@@ -118,4 +143,6 @@ def _join(chunks: Sequence[Chunk]) -> Completion:
         finish_reason=last.finish_reason,
         logprobs=None if last.logprobs is None else logprobs,
         stats=last.stats,
+        tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
+        reasoning="".join(chunk.reasoning for chunk in chunks) or None,
     )

@@ -17,6 +17,8 @@ from citric_rs.errors import ModelError, RequestError
 # drops it after looking for control tokens. Being random non-characters, it is in no real text.
 _BREAK = "".join(chr(0xFDD0 + byte % 32) for byte in os.urandom(10))
 
+_LONG_TEXT = 50_000
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell visible Latin-1 bytes as themselves, and the rest from U+0100 on.
@@ -75,7 +77,13 @@ class Tokenizer:
             raise RequestError(
                 f"the text is not valid Unicode: character {error.start} is a lone surrogate"
             ) from None
-        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        if len(text) > _LONG_TEXT:  # Only the call for batches lets other threads run.
+            (encoding,) = self._backend.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        else:
+            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
         if add_special_tokens and self.bos is not None and ids[:1] != [self.bos]:
             ids.insert(0, self.bos)
         return ids
@@ -99,11 +107,15 @@ class Tokenizer:
     def is_control(self, token_id: int) -> bool:
         return token_id in self._control
 
+    def control_id(self, spelling: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(spelling)
+        return token_id if token_id in self._control else None
+
     def piece(self, token_id: int) -> bytes:
         """A token's bytes within a text. The rows that pad a model's vocabulary have none."""
         piece = self._pieces.get(token_id)
         if piece is None:
-            piece = self._pieces[token_id] = self._spell(token_id)
+            piece = self._pieces[token_id] = self.spell(token_id)
         return piece
 
     def first_piece(self, token_id: int) -> bytes:
@@ -111,7 +123,8 @@ class Tokenizer:
         piece = self.piece(token_id)
         return piece.removeprefix(b" ") if self._adds_space else piece
 
-    def _spell(self, token_id: int) -> bytes:
+    def spell(self, token_id: int) -> bytes:
+        """As `piece`, without remembering it."""
         token = self._backend.id_to_token(token_id)
         if token is None:
             return b""

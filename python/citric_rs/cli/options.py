@@ -41,7 +41,7 @@ class ModelChoice:
         return citric_rs.load(self.model, **(defaults | self.options))
 
 
-def _byte_count(text: str) -> int:
+def byte_count(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())
     if match is None:
         raise click.BadParameter(f"{text!r} is no size; write one like 500MB or 2GiB")
@@ -56,7 +56,7 @@ _LOAD_FLAGS: dict[str, Any] = {
     },
     "--head": {"type": click.Choice(["auto", "sketch", "exact"]), "help": "The vocabulary head."},
     "--kv": {"type": click.Choice(["auto", "int8", "f16"]), "help": "The KV cache's type."},
-    "--kv-budget": {"type": _byte_count, "metavar": "SIZE", "help": "The KV cache's limit."},
+    "--kv-budget": {"type": byte_count, "metavar": "SIZE", "help": "The KV cache's limit."},
     "--threads": {"type": click.IntRange(1), "metavar": "N", "help": "Default: physical cores."},
     "--context": {"type": click.IntRange(1), "metavar": "N", "help": "Default: the model's own."},
     "--checkpoint": {"metavar": "FILE", "help": "A QTEA file to lay over the model."},

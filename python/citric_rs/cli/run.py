@@ -4,7 +4,7 @@ import json
 import select
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -13,40 +13,12 @@ import click
 
 from citric_rs import LLM, ContextOverflowError, RequestError
 from citric_rs.cli import report
-from citric_rs.cli.options import Callback, ModelChoice, given, model_options
+from citric_rs.cli.options import ModelChoice, given, model_options
+from citric_rs.cli.parameters import parameter_options
 from citric_rs.llm import Prompt
-from citric_rs.params import Params
 
 # Beside a PROMPT, standard input may be a pipe that was merely inherited and never closes.
 _PIPE_WAIT_SECONDS = 1.0
-
-
-def _draft_length(text: str) -> int | str:
-    if text != "auto" and not text.isdecimal():
-        raise click.BadParameter(f"{text!r} is neither auto nor a number of tokens")
-    return text if text == "auto" else int(text)
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise click.BadParameter(f"{text!r} is not a JSON object")
-
-
-def _biases(text: str) -> dict[int, float]:
-    biases = _json_object(text)
-    if not all(token.isdecimal() for token in biases):
-        raise click.BadParameter(f"the keys of {text} must be token ids")
-    return {int(token): bias for token, bias in biases.items()}
-
-
-def _parameter(*flags: str, **settings: Any) -> Callable[[Callback], Callback]:
-    """A flag for a field of `Params`, which keeps the default."""
-    name = flags[0].removeprefix("--").replace("-", "_")
-    if (default := getattr(Params, name)) not in (None, ()):
-        settings["help"] = f"{settings.get('help', '')} Default: {default}.".lstrip()
-    return click.option(*flags, name, **settings)
 
 
 @click.command(short_help="Stream an answer, or chat.")
@@ -55,22 +27,8 @@ def _parameter(*flags: str, **settings: Any) -> Callable[[Callback], Callback]:
 @click.option("-i", "--interactive", is_flag=True, help="Chat, with history.")
 @click.option("--system", help="A system message.")
 @click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
-@click.option("-q", "--quiet", is_flag=True, help="No load or speed lines.")
-@_parameter("--max-tokens", "-n", type=int)
-@_parameter("--temperature", "--temp", "-t", type=float, help="0 is greedy.")
-@_parameter("--top-k", type=int, help="0 is off.")
-@_parameter("--top-p", type=float)
-@_parameter("--min-p", type=float)
-@_parameter("--repetition-penalty", "--rep", type=float)
-@_parameter("--presence-penalty", type=float)
-@_parameter("--frequency-penalty", type=float)
-@_parameter("--logit-bias", type=_biases, metavar="JSON", help='Such as {"198": -5}.')
-@_parameter("--seed", type=int)
-@_parameter("--stop", multiple=True, help="End before this text. May be repeated.")
-@click.option("--ignore-eos", is_flag=True, help="Carry on past end tokens.")
-@_parameter("--logprobs", type=int, metavar="N", help="Log each token and N rivals to stderr.")
-@_parameter("--speculate", "--spec", type=_draft_length, metavar="N", help="0 is off.")
-@_parameter("--template-args", type=_json_object, metavar="JSON", help="Template variables.")
+@click.option("-q", "--quiet", is_flag=True, help="No load or speed lines, and no thinking.")
+@parameter_options
 @click.option("--fast", is_flag=True, help="The same as --head sketch.")
 @click.option("--check", is_flag=True, help="The same as `citric check`.")
 @click.option("--bench", is_flag=True, help="Print Citric's six lines of timings.")
@@ -184,16 +142,22 @@ class _Conversation:
         turn = {"role": "user", "content": text}
         prompt: Prompt = text if self._raw else [*self._history, turn]
         start = time.perf_counter()
-        pieces = []
+        pieces, calls = [], []
         with closing(self._llm.stream(prompt, **self._params)) as chunks:
             for chunk in chunks:
                 sys.stdout.write(chunk.text)
                 sys.stdout.flush()
                 pieces.append(chunk.text)
+                if chunk.reasoning and not self._quiet:
+                    click.secho(chunk.reasoning, err=True, dim=True, nl=False)
+                calls += chunk.tool_calls
                 for entry in chunk.logprobs or ():
                     rivals = "".join(f" {token}({logprob:.3f})" for token, logprob in entry.top)
                     report.note(f"[citric] {entry.token_id}({entry.logprob:.3f}) |{rivals}")
-        click.echo()
+        if any(pieces) or not calls:
+            click.echo()
+        for call in calls:
+            click.echo(json.dumps(dict(call), ensure_ascii=False))
         self._history += [turn, {"role": "assistant", "content": "".join(pieces)}]
         if chunk.stats and not self._quiet:
             tokens = chunk.stats.generated_tokens

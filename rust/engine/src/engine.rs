@@ -78,12 +78,20 @@ impl Engine {
         self.budget.bytes
     }
 
+    /// The most tokens of prompt and reply that both the context and the budget allow.
+    pub fn capacity(&self) -> usize {
+        match self.budget.check(self.shape.context, 0) {
+            Err(Error::OverBudget { capacity, .. }) => capacity,
+            _ => self.shape.context,
+        }
+    }
+
     /// Queues a reply to `prompt`.
     pub fn submit(&self, prompt: Vec<u32>, params: Params) -> Result<Request, Error> {
         self.check_prompt(&prompt)?;
         params.check(self.shape.vocab_size)?;
         let shares = self.prefix_cache && params.prefix_cache;
-        let (generation, request) = Generation::new(&prompt, params, self.shape.context);
+        let (generation, request) = Generation::new(&prompt, params, &self.shape)?;
         self.enqueue(self.sequence(prompt, shares, Job::Generate(Box::new(generation))))?;
         Ok(request)
     }

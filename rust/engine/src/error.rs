@@ -35,8 +35,11 @@ pub enum Error {
     #[error("this model was loaded without a sketch: load it with head=\"sketch\"")]
     NoSketch,
 
-    #[error("logit_bias and the penalties leave no token to choose: relax them")]
+    #[error("logit_bias and any constraint leave no token to choose: relax them")]
     NoTokenLeft,
+
+    #[error("the constraint cannot be enforced; simplify it or leave it out. {0}")]
+    Constraint(String),
 
     #[error(
         "the model gave a NaN or infinite logit: its weights are probably damaged, so download or \

@@ -149,6 +149,7 @@ impl Measure for HeadComparison {
                 params: &params,
                 noise: Noise::new(0, position),
                 adjustments: Vec::new(),
+                mask: None,
                 report: 0,
             },
         };

@@ -3,7 +3,9 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
+use crate::backend::Shape;
 use crate::draft::{Drafter, Notes};
+use crate::grammar::Constraint;
 use crate::request::{self, Reply};
 use crate::sampling::{Choice, Noise, Penalties, Sampler};
 use crate::{Error, Finish, MAX_DRAFT, Params, Request, Speculate, Stats, Update};
@@ -15,13 +17,16 @@ pub(crate) struct Generation {
     pub max_len: usize,
     seed: u64,
     penalties: Penalties,
+    constraint: Option<Constraint>,
     notes: Notes,
     stats: Stats,
     started: Option<Instant>,
 }
 
 impl Generation {
-    pub fn new(prompt: &[u32], params: Params, context: usize) -> (Self, Request) {
+    pub fn new(prompt: &[u32], params: Params, shape: &Shape) -> Result<(Self, Request), Error> {
+        let constrain = |grammar| Constraint::new(grammar, &params.stop_tokens, shape.vocab_size);
+        let constraint = params.grammar.as_ref().map(constrain).transpose()?;
         // `RandomState` comes from the system's entropy, but a forked child inherits it.
         let fresh_seed = || RandomState::new().hash_one((std::process::id(), Instant::now()));
         let seed = params.seed.unwrap_or_else(fresh_seed);
@@ -29,9 +34,10 @@ impl Generation {
         let (reply, request) = request::channel(stats);
         let generation = Self {
             reply,
-            max_len: prompt.len().saturating_add(params.max_tokens).min(context),
+            max_len: prompt.len().saturating_add(params.max_tokens).min(shape.context),
             seed,
             penalties: Penalties::new(&params, prompt),
+            constraint,
             notes: Notes::new(prompt.len(), params.temperature, seed),
             stats,
             started: None,
@@ -41,7 +47,7 @@ impl Generation {
             let finish = Some(Finish::Length);
             generation.reply.send(Update { finish, ..Update::default() }, stats);
         }
-        (generation, request)
+        Ok((generation, request))
     }
 
     /// Notes that a step is about to run, with `cached` tokens found if it is the first.
@@ -54,7 +60,7 @@ impl Generation {
 
     /// Appends a draft to `tokens`, and returns for each of its tokens the chance that the draft
     /// is right up to there. An automatic draft ends where that falls below `floor`.
-    pub fn draft(&self, drafter: &Drafter, tokens: &mut Vec<u32>, floor: f32) -> Vec<f32> {
+    pub fn draft(&mut self, drafter: &Drafter, tokens: &mut Vec<u32>, floor: f32) -> Vec<f32> {
         let (length, floor) = match self.params.speculate {
             Speculate::Auto => (MAX_DRAFT, floor),
             Speculate::Fixed(length) => (length, 0.0),
@@ -74,16 +80,34 @@ impl Generation {
             tokens.push(guess.token);
             chances.push(chance);
         }
+        if let Some(constraint) = &mut self.constraint {
+            let known = tokens.len() - chances.len();
+            chances.truncate(constraint.allowed_length(&tokens[known..]));
+            tokens.truncate(known + chances.len());
+        }
         chances
     }
 
-    /// The sampler for the token after `history`, which may end in a draft.
-    pub fn sampler(&self, history: &[u32]) -> Sampler<'_> {
+    pub fn is_constrained(&self) -> bool {
+        self.constraint.is_some()
+    }
+
+    /// Readies the samplers of a step that verifies `draft`.
+    pub fn constrain(&mut self, draft: &[u32]) {
+        if let Some(Err(error)) = self.constraint.as_mut().map(|it| it.prepare(draft)) {
+            self.reply.fail(error);
+            self.constraint = None;
+        }
+    }
+
+    /// The sampler for the token after `history`, which ends in `drafted` tokens of a draft.
+    pub fn sampler(&self, history: &[u32], drafted: usize) -> Sampler<'_> {
         let is_first = history.len() == self.stats.prompt_tokens;
         Sampler {
             params: &self.params,
             noise: Noise::new(self.seed, history.len()),
             adjustments: self.penalties.adjustments(&self.params, history),
+            mask: self.constraint.as_ref().map(|constraint| &constraint.masks[drafted]),
             report: if is_first { self.params.first_logits } else { 0 },
         }
     }
@@ -121,30 +145,65 @@ impl Generation {
         tokens.truncate(known);
         let mut update = Update::default();
         let mut kept = choices.into_iter().take(accepted + 1);
-        let outcome =
-            kept.try_for_each(|choice| choice.map(|choice| self.push(tokens, choice, &mut update)));
+        let outcome = kept
+            .try_for_each(|choice| self.push(tokens, choice?, &mut update))
+            .and_then(|()| self.push_forced(tokens, &mut update));
         self.count_step(drafted, accepted, update.tokens.len());
         self.reply.send(update, self.stats);
         if let Err(error) = outcome {
             self.reply.fail(error);
         }
-        accepted
+        accepted.min(tokens.len() - known)
     }
 
-    /// Only a step's last choice can end the reply: drafts hold no stop token, and leave room.
-    fn push(&mut self, tokens: &mut Vec<u32>, choice: Choice, update: &mut Update) {
+    fn push(
+        &mut self,
+        tokens: &mut Vec<u32>,
+        choice: Choice,
+        update: &mut Update,
+    ) -> Result<(), Error> {
+        // A drafted token may have completed the grammar.
+        if update.finish.is_some() {
+            return Ok(());
+        }
         update.first_logits.extend(choice.reported);
         if self.params.stop_tokens.contains(&choice.token) {
             update.finish = Some(Finish::Stop(choice.token));
-            return;
+            return Ok(());
         }
-        tokens.push(choice.token);
-        self.penalties.push(&self.params, choice.token);
-        update.tokens.push(choice.token);
         update.logprobs.extend(choice.logprobs);
-        if tokens.len() == self.max_len {
+        self.append(tokens, choice.token, update)
+    }
+
+    /// Appends what the grammar dictates. The next step reads it all at once, like a prompt.
+    fn push_forced(&mut self, tokens: &mut Vec<u32>, update: &mut Update) -> Result<(), Error> {
+        // Log-probabilities need the head at every token, and a bias may ban a forced one.
+        while update.finish.is_none()
+            && self.params.logprobs.is_none()
+            && let Some(token) = self.constraint.as_mut().and_then(Constraint::forced)
+            && !self.params.logit_bias.contains_key(&token)
+            && !self.params.stop_tokens.contains(&token)
+        {
+            self.append(tokens, token, update)?;
+        }
+        Ok(())
+    }
+
+    fn append(
+        &mut self,
+        tokens: &mut Vec<u32>,
+        token: u32,
+        update: &mut Update,
+    ) -> Result<(), Error> {
+        tokens.push(token);
+        self.penalties.push(&self.params, token);
+        update.tokens.push(token);
+        if self.constraint.as_mut().map_or(Ok(false), |constraint| constraint.push(token))? {
+            update.finish = Some(Finish::Complete);
+        } else if tokens.len() == self.max_len {
             update.finish = Some(Finish::Length);
         }
+        Ok(())
     }
 
     fn count_step(&mut self, drafted: usize, accepted: usize, generated: usize) {

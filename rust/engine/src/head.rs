@@ -3,12 +3,16 @@
 use citric_pool::Team;
 
 use crate::backend::{Backend, Query, Shape};
+use crate::grammar::Mask;
 use crate::sampling::{Choice, Sampler, Scores};
 use crate::{Error, Params};
 
 /// Rows of logits that exist at once.
 pub(crate) const EXACT_ROWS: usize = 32;
 const SKETCH_ROWS: usize = 64;
+
+/// Where a grammar allows no more tokens than this, all of them are scored exactly.
+const MOST_RESCORED: usize = 1024;
 
 /// An output of the step, and how to choose its token.
 pub(crate) struct Row<'a> {
@@ -42,42 +46,58 @@ impl Head {
                 .chunks(SKETCH_ROWS)
                 .flat_map(|rows| from_shortlists(backend, team, shape, rows))
                 .collect(),
-            Self::Exact => rows
-                .chunks(EXACT_ROWS)
-                .flat_map(|rows| from_logits(backend, team, shape, rows))
-                .collect(),
+            Self::Exact => from_logits(backend, team, shape, &Vec::from_iter(rows)),
         }
     }
 }
 
 fn from_shortlists(backend: &mut dyn Backend, team: &Team, shape: &Shape, rows: &[Row]) -> Choices {
+    let few_allowed = |row: &Row| {
+        row.sampler.mask.filter(|mask| mask.num_set() <= MOST_RESCORED).map(Mask::to_list)
+    };
+    let allowed: Vec<_> = rows.iter().map(few_allowed).collect();
     // The sketch knows nothing of penalties and biases, so their tokens are always rescored.
-    let adjusted = |row: &Row| row.sampler.adjustments.iter().map(|change| change.token).collect();
-    let adjusted: Vec<Vec<u32>> = rows.iter().map(adjusted).collect();
+    let wanted = |(row, allowed): (&Row, &Option<Vec<u32>>)| {
+        let adjusted = row.sampler.adjustments.iter().map(|change| change.token);
+        let mut tokens: Vec<_> = adjusted.chain(allowed.iter().flatten().copied()).collect();
+        tokens.sort();
+        tokens.dedup();
+        tokens
+    };
+    let wanted: Vec<_> = rows.iter().zip(&allowed).map(wanted).collect();
     let queries =
-        rows.iter().zip(&adjusted).map(|(row, include)| Query { output: row.output, include });
+        rows.iter().zip(&wanted).map(|(row, include)| Query { output: row.output, include });
     let shortlists = &*backend.shortlists(team, &Vec::from_iter(queries));
-    team.map(rows.len(), |index| {
+    let choices = team.map(rows.len(), |index| {
         let pairs = shortlists[index].iter().map(|candidate| (candidate.token, candidate.logit));
         let (tokens, mut logits): (Vec<_>, Vec<_>) = pairs.unzip();
         if tokens.is_empty() {
             // No token passes a threshold that is NaN.
-            return Err(Error::NotFinite);
+            return Some(Err(Error::NotFinite));
         }
-        let scores = Scores { logits: &mut logits, tokens: Some(&tokens) };
-        rows[index].sampler.choose(shape.isa, scores)
-    })
+        let (sampler, scores) =
+            (&rows[index].sampler, Scores { logits: &mut logits, tokens: Some(&tokens) });
+        let is_enough = allowed[index].is_some() || sampler.can_draw_from(&scores) != Ok(false);
+        is_enough.then(|| sampler.choose(shape.isa, scores))
+    });
+
+    let undecided = rows.iter().zip(&choices).filter(|(_, choice)| choice.is_none());
+    let undecided: Vec<_> = undecided.map(|(row, _)| row).collect();
+    let mut exact = from_logits(backend, team, shape, &undecided).into_iter();
+    choices.into_iter().filter_map(|choice| choice.or_else(|| exact.next())).collect()
 }
 
-fn from_logits(backend: &mut dyn Backend, team: &Team, shape: &Shape, rows: &[Row]) -> Choices {
-    let outputs: Vec<usize> = rows.iter().map(|row| row.output).collect();
-    let logits = match backend.logits(team, &outputs) {
-        Ok(logits) => logits,
-        Err(error) => return rows.iter().map(|_| Err(error.clone())).collect(),
+fn from_logits(backend: &mut dyn Backend, team: &Team, shape: &Shape, rows: &[&Row]) -> Choices {
+    let choose = |rows: &[&Row]| {
+        let outputs: Vec<usize> = rows.iter().map(|row| row.output).collect();
+        match backend.logits(team, &outputs) {
+            Ok(logits) => map_rows(team, logits, shape.vocab_size, |index, scores| {
+                rows[index].sampler.choose(shape.isa, scores)
+            }),
+            Err(error) => rows.iter().map(|_| Err(error.clone())).collect(),
+        }
     };
-    map_rows(team, logits, shape.vocab_size, |index, scores| {
-        rows[index].sampler.choose(shape.isa, scores)
-    })
+    rows.chunks(EXACT_ROWS).flat_map(choose).collect()
 }
 
 /// Collects `job(index, row)` for each row of the exact head's logits.

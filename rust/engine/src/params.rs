@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::Grammar;
 use crate::backend::MAX_SHORTLIST_TOP_K;
 use crate::error::{Error, require};
 
@@ -74,6 +75,8 @@ pub struct Params {
     pub prefix_cache: bool,
     /// Uses the exact head even where the sketch could serve.
     pub exact_head: bool,
+    /// What the reply must match.
+    pub grammar: Option<Grammar>,
 }
 
 impl Default for Params {
@@ -96,6 +99,7 @@ impl Default for Params {
             speculate: Speculate::Auto,
             prefix_cache: true,
             exact_head: false,
+            grammar: None,
         }
     }
 }

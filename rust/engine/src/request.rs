@@ -17,6 +17,8 @@ use crate::{Doorbell, Error};
 pub enum Finish {
     /// The model chose this stop token.
     Stop(u32),
+    /// The grammar allows nothing more.
+    Complete,
     /// `max_tokens` or the end of the context was reached.
     Length,
     Cancelled,

@@ -57,6 +57,7 @@ impl Stepper {
 
         let spans: Vec<Span> = batch.iter().map(|sequence| sequence.span()).collect();
         self.backend.forward(team, &spans);
+        constrain(team, &mut batch);
         read_outputs(&mut *self.backend, team, &self.shape, &mut self.drafter, batch);
         self.scheduler.commit(&mut *self.backend);
 
@@ -104,7 +105,7 @@ impl Stepper {
         // The chance of each automatically drafted token, and the index of its sequence.
         let mut bids = Vec::new();
         for (index, sequence) in running.iter_mut().enumerate().filter(|(_, s)| is_stream(s)) {
-            let Job::Generate(generation) = &sequence.job else {
+            let Job::Generate(generation) = &mut sequence.job else {
                 continue;
             };
             let chances = generation.draft(&self.drafter, &mut sequence.tokens, floor);
@@ -126,6 +127,19 @@ impl Stepper {
     }
 }
 
+/// Works out which tokens each constrained row may choose.
+fn constrain(team: &Team, batch: &mut [&mut Sequence]) {
+    let mut work = Vec::new();
+    for sequence in batch.iter_mut().filter(|sequence| sequence.reaches_end()) {
+        if let Job::Generate(generation) = &mut sequence.job
+            && generation.is_constrained()
+        {
+            work.push((generation, &sequence.tokens[sequence.tokens.len() - sequence.drafted..]));
+        }
+    }
+    team.for_each_mut(&mut work, |_, (generation, draft), _| generation.constrain(draft));
+}
+
 /// Hands each sequence of a step its outputs, and moves it on.
 fn read_outputs(
     backend: &mut dyn Backend,
@@ -143,7 +157,7 @@ fn read_outputs(
             let head = Head::serving(&generation.params, shape);
             rows[head as usize].extend((0..sequence.outputs()).map(|row| Row {
                 output: first + row,
-                sampler: generation.sampler(&sequence.tokens[..known + row]),
+                sampler: generation.sampler(&sequence.tokens[..known + row], row),
             }));
         }
         first += sequence.outputs();

@@ -12,6 +12,7 @@ use pythonize::pythonize;
 use crate::arguments::{self, Int, count, optional_count, optional_positive};
 use crate::checkpoint::Checkpoint;
 use crate::errors::raise;
+use crate::grammar::Grammar;
 use crate::relay::Callbacks;
 use crate::request::{Request, Scoring};
 use crate::waiting::answer;
@@ -75,6 +76,10 @@ impl Engine {
         Ok(info)
     }
 
+    fn capacity(&self) -> usize {
+        self.engine.capacity()
+    }
+
     fn usage<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         Ok(pythonize(py, &answer(py, self.engine.usage())?)?)
     }
@@ -83,7 +88,7 @@ impl Engine {
         prompt, *, max_tokens=128, temperature=0.7, top_k=40, top_p=1.0, min_p=0.0,
         repetition_penalty=1.0, repetition_window=None, presence_penalty=0.0,
         frequency_penalty=0.0, logit_bias=None, seed=None, stop_tokens=None, logprobs=None,
-        first_logits=0, speculate=None, prefix_cache=true, exact_head=false,
+        first_logits=0, speculate=None, prefix_cache=true, exact_head=false, grammar=None,
     ))]
     #[expect(clippy::too_many_arguments)]
     fn submit(
@@ -106,6 +111,7 @@ impl Engine {
         speculate: Option<Int>,
         prefix_cache: bool,
         exact_head: bool,
+        grammar: Option<&Grammar>,
     ) -> PyResult<Request> {
         let this = slf.get();
         let biases = logit_bias.map(|biases| biases.items()?.extract()).transpose()?;
@@ -130,6 +136,7 @@ impl Engine {
                 .map_or(Speculate::Auto, Speculate::Fixed),
             prefix_cache,
             exact_head,
+            grammar: grammar.map(|grammar| grammar.0.clone()),
         };
         let request = this.engine.submit(this.prompt(prompt)?, params).map_err(raise)?;
         Ok(Request::new(request, logprobs.is_some(), slf.clone().unbind()))

@@ -7,6 +7,7 @@ mod blocks;
 mod checkpoint;
 mod engine;
 mod errors;
+mod grammar;
 mod machine;
 mod relay;
 mod request;
@@ -19,6 +20,7 @@ mod module {
         blocks::{Blocks, Matrix, Stream},
         checkpoint::{Checkpoint, gguf_metadata},
         engine::Engine,
+        grammar::{Grammar, Vocabulary},
         machine::{check_kernels, cpu, limits},
         request::{Doorbell, Request, Scoring, Update},
     };

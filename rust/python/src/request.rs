@@ -83,7 +83,7 @@ impl Update {
     #[getter]
     fn finish_reason(&self) -> Option<&'static str> {
         self.update.finish.map(|finish| match finish {
-            Finish::Stop(_) => "stop",
+            Finish::Stop(_) | Finish::Complete => "stop",
             Finish::Length => "length",
             Finish::Cancelled => "cancelled",
         })

@@ -15,7 +15,8 @@ pub(crate) use penalties::{Adjustment, Penalties};
 pub(crate) use scores::Scores;
 use scores::rank;
 
-use crate::backend::{Candidate, Isa};
+use crate::backend::{Candidate, Isa, MAX_SHORTLIST_TOP_K};
+use crate::grammar::Mask;
 use crate::{Error, Logprobs, Params};
 
 /// How many of the best tokens a choice passes on to the drafter.
@@ -26,6 +27,8 @@ pub(crate) struct Sampler<'a> {
     pub params: &'a Params,
     pub noise: Noise,
     pub adjustments: Vec<Adjustment>,
+    /// The tokens that a grammar allows.
+    pub mask: Option<&'a Mask>,
     /// How many of the best logits to report.
     pub report: usize,
 }
@@ -47,7 +50,21 @@ impl Sampler<'_> {
             std::mem::replace(logit, adjustment.apply(*logit, self.params))
         };
         let originals: Vec<f32> = self.adjustments.iter().map(adjust).collect();
-        let picked = self.pick(isa, &scores);
+        let picked = match self.mask {
+            None => self.pick(isa, &scores),
+            Some(mask) => {
+                let allowed = |it: Candidate| {
+                    if mask.is_allowed(it.token) { it.logit } else { f32::NEG_INFINITY }
+                };
+                self.pick(
+                    isa,
+                    &Scores {
+                        logits: &mut Vec::from_iter(scores.iter().map(allowed)),
+                        tokens: scores.tokens,
+                    },
+                )
+            }
+        };
         for (adjustment, original) in self.adjustments.iter().zip(originals) {
             *scores.logit_mut(adjustment.token) = original;
         }
@@ -60,6 +77,15 @@ impl Sampler<'_> {
             reported: scores.best(self.report)?,
             leaders,
         })
+    }
+
+    /// Whether the allowed tokens that a draw needs are among those that a shortlist is trusted
+    /// to hold. If so, the grammar adds nothing to the sketch's chance of a miss.
+    pub fn can_draw_from(&self, shortlist: &Scores) -> Result<bool, Error> {
+        let Some(mask) = self.mask else { return Ok(true) };
+        let needed = if self.params.is_greedy() { 1 } else { self.params.top_k };
+        let trusted = shortlist.best(MAX_SHORTLIST_TOP_K)?;
+        Ok(trusted.iter().filter(|candidate| mask.is_allowed(candidate.token)).count() >= needed)
     }
 
     fn pick(&self, isa: Isa, scores: &Scores) -> Result<(u32, Vec<Candidate>), Error> {

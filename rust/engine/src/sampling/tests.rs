@@ -16,8 +16,13 @@ fn choose(
     for &token in &history[prompt_len..history.len().saturating_sub(2).max(prompt_len)] {
         penalties.push(params, token);
     }
-    let sampler =
-        Sampler { params, noise, adjustments: penalties.adjustments(params, history), report: 0 };
+    let sampler = Sampler {
+        params,
+        noise,
+        adjustments: penalties.adjustments(params, history),
+        mask: None,
+        report: 0,
+    };
     let scores = Scores { logits: &mut logits.to_vec(), tokens: None };
     sampler.choose(Isa::from_env().unwrap(), scores)
 }

@@ -1,0 +1,129 @@
+"""Sorts a chat reply's text, as it grows, into thinking, answer and calls to tools."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from citric_rs.tools import Call, Form
+
+# What opens and closes thinking: Qwen's, and Gemma 4's.
+THINKING = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))
+
+
+@dataclass
+class Parts:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+
+class Splitter:
+    """Text that may yet turn out to be a marker, or white space beside one, is held back.
+
+    A call that cannot be read stays in the answer as it was written.
+    """
+
+    def __init__(
+        self,
+        thinking: tuple[str, str] | None,
+        is_thinking: bool,
+        form: Form | None,
+        tools: Collection[str],
+    ) -> None:
+        """`is_thinking` says that the prompt has opened the thinking already."""
+        self._thinking, self._form, self._tools = thinking, form, tools
+        self._held = ""
+        self._strips = is_thinking
+        self._ended = False
+        self._parts = Parts()
+        self._state: Callable[[], bool] = self._think if is_thinking else self._start
+
+    def push(self, text: str, *, last: bool = False) -> Parts:
+        self._held += text
+        self._ended, self._parts = last, Parts()
+        while self._state():
+            pass
+        return self._parts
+
+    # Each state takes what it can of the held text, and says whether it has handed over.
+
+    def _start(self) -> bool:
+        start = self._held.lstrip()
+        if self._thinking and start.startswith(self._thinking[0]):
+            return self._go(self._think, start.removeprefix(self._thinking[0]))
+        if self._thinking and self._thinking[0].startswith(start) and not self._ended:
+            return False
+        self._state = self._begin_answer
+        return True
+
+    def _think(self) -> bool:
+        assert self._thinking is not None
+        reasoning, rest = self._until(self._thinking[1])
+        self._parts.reasoning += reasoning
+        return rest is not None and self._go(self._begin_answer, rest)
+
+    def _begin_answer(self) -> bool:
+        is_bare = self._form is not None and self._form.opener is None
+        if is_bare and not self._held.strip() and not self._ended:
+            return False
+        self._state = (
+            self._bare_calls if is_bare and self._held.lstrip()[:1] == "{" else self._answer
+        )
+        return True
+
+    def _answer(self) -> bool:
+        text, rest = self._until(self._form.opener if self._form else None)
+        self._parts.text += text
+        if rest is not None:
+            self._state = self._call
+        return rest is not None
+
+    def _call(self) -> bool:
+        """The held text is white space, the opener, and what has come since."""
+        assert self._form and self._form.opener and self._form.closer
+        body, closer = self._held.lstrip().removeprefix(self._form.opener), self._form.closer
+        # An argument may spell the closer, so each one is tried.
+        end = body.find(closer)
+        while end >= 0:
+            if calls := self._parse(body[:end]):
+                self._parts.calls += calls
+                return self._go(self._answer, body[end + len(closer) :])
+            end = body.find(closer, end + 1)
+        if self._ended:
+            self._give_calls_or_text(self._parse(body))
+        return False
+
+    def _bare_calls(self) -> bool:
+        if self._ended:
+            calls = self._parse(self._held)
+            self._give_calls_or_text(calls if all(name in self._tools for name, _ in calls) else [])
+        return False
+
+    def _give_calls_or_text(self, calls: list[Call]) -> None:
+        self._parts.calls += calls
+        self._parts.text += "" if calls else self._held
+        self._held = ""
+
+    def _parse(self, body: str) -> list[Call]:
+        assert self._form is not None
+        try:
+            return self._form.parse(body)
+        except (ValueError, RecursionError):
+            return []
+
+    def _go(self, state: Callable[[], bool], held: str) -> bool:
+        """Passes a marker."""
+        self._state, self._held, self._strips = state, held, True
+        return True
+
+    def _until(self, marker: str | None) -> tuple[str, str | None]:
+        """Takes the text that surely precedes `marker`. Also gives what follows, if it has come."""
+        held = self._held.lstrip() if self._strips else self._held
+        end, rest = len(held), None
+        if marker and (start := held.find(marker)) >= 0:
+            end, rest = len(held[:start].rstrip()), held[start + len(marker) :]
+        elif marker and not self._ended:
+            starts = range(max(len(held) - len(marker), 0), len(held) + 1)
+            end = len(held[: next(i for i in starts if marker.startswith(held[i:]))].rstrip())
+        self._held = held[end:]
+        self._strips &= end == 0
+        return held[:end], rest
