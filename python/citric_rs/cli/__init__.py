@@ -9,10 +9,7 @@ import click
 
 from citric_rs import CitricError, __version__
 
-_COMMANDS = ("run", "ids", "info", "check", "bench", "convert", "eval")
-
-# Words that people will expect to be commands; answering them as prompts would mislead.
-_NOT_COMMANDS = ("batch", "serve")
+_COMMANDS = ("run", "batch", "serve", "convert", "eval", "info", "check", "bench", "ids")
 
 
 class _Commands(click.Group):
@@ -29,10 +26,6 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         first = args[0] if args else None
-        if first in _NOT_COMMANDS:
-            raise click.UsageError(
-                f"this version has no `citric {first}`; for a prompt, use `citric run {first}`"
-            )
         if first not in (*_COMMANDS, "-h", "--help", "--version"):
             args = ["run", *args]
         return super().parse_args(ctx, args)

@@ -1,0 +1,95 @@
+"""`citric serve`: the OpenAI-compatible server."""
+
+from ipaddress import ip_address
+from pathlib import Path
+from typing import TextIO
+
+import click
+
+from citric_rs.cli import report
+from citric_rs.cli.options import ModelChoice, byte_count, model_options
+
+
+@click.command(short_help="Serve OpenAI's API and a chat page.")
+@click.argument("name", metavar="[MODEL]", required=False)
+@model_options
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="0 takes a free one.",
+)
+@click.option(
+    "--api-key", envvar="CITRIC_API_KEY", show_envvar=True, help="What clients must send."
+)
+@click.option(
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    metavar="URL",
+    help="Let this site's pages call. May be repeated.",
+)
+@click.option("--model-name", help="What clients see. Default: the model's name or folder.")
+@click.option(
+    "--chat-template",
+    type=click.File(encoding="utf-8-sig"),
+    help="A Jinja file to use in place of the model's.",
+)
+@click.option("--max-body", type=byte_count, default="4MiB", metavar="SIZE", show_default=True)
+@click.option(
+    "--max-requests",
+    type=click.IntRange(1),
+    default=256,
+    metavar="N",
+    show_default=True,
+    help="Replies that may run or wait.",
+)
+@click.option(
+    "--drain-seconds",
+    type=click.IntRange(0),
+    default=120,
+    metavar="N",
+    show_default=True,
+    help="The longest wait for replies after SIGTERM.",
+)
+def serve(
+    choice: ModelChoice,
+    name: str | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    origins: tuple[str, ...],
+    model_name: str | None,
+    chat_template: TextIO | None,
+    max_body: int,
+    max_requests: int,
+    drain_seconds: int,
+) -> None:
+    """Serves /v1/chat/completions, /v1/completions, /v1/models, /health and /metrics."""
+    from citric_rs import server
+
+    if api_key is not None and not api_key.strip():
+        raise click.UsageError("--api-key is empty; give a key, or leave the flag out")
+    choice = choice.with_argument(name)
+    template = chat_template and chat_template.read()
+    with server.listen(host, port) as listener, choice.load(chat_template=template) as llm:
+        address, port = listener.getsockname()[:2]
+        path = Path(choice.model)
+        settings = server.Settings(
+            model_name=model_name or (path.absolute().name if path.exists() else choice.model),
+            api_key=api_key and api_key.strip(),
+            origins=[origin.rstrip("/") for origin in origins],
+            local_only=ip_address(address).is_loopback,
+            max_body_bytes=max_body,
+            max_requests=max_requests,
+        )
+        if not settings.local_only and api_key is None:
+            report.note(
+                "[citric] anyone who can reach this machine can use the model; see --api-key"
+            )
+        app = server.create_app(llm, settings)
+        place = f"[{address}]" if ":" in address else address
+        report.note(f"[citric] serving {settings.model_name} at http://{place}:{port}")
+        server.run(app, listener, drain_seconds)

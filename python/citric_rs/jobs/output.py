@@ -1,0 +1,88 @@
+"""A job's output. It is its own record of progress: each whole line is a finished row."""
+
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader, FileIO
+from pathlib import Path
+
+from citric_rs.errors import CitricError, RequestError
+from citric_rs.jobs.rows import Record, Row
+
+
+class Output:
+    def __init__(self, path: Path, file: FileIO) -> None:
+        self._path, self._file = path, file
+        self.rows = self.failures = 0
+
+    def skip_finished(self, rows: Iterator[Row]) -> None:
+        """Takes the rows that have their record, and drops a last line that was cut short."""
+        end = 0
+        with BufferedReader(FileIO(self._path)) as lines:
+            for line in lines:
+                if not line.endswith(b"\n"):
+                    break
+                if (record := _record_for(line, next(rows, None))) is None:
+                    raise RequestError(
+                        f"line {self.rows + 1} of {self._path} does not answer that row of the "
+                        "input, so this is another job's output; choose another --output"
+                    )
+                self._count(record)
+                end += len(line)
+        self._file.truncate(end)
+
+    def write(self, record: Record) -> None:
+        # A surrogate becomes its JSON escape.
+        line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError as error:
+            raise CitricError(
+                f"cannot write {self._path}: {error.strerror}. Its {self.rows} rows are kept; "
+                "make room, and go on with --resume"
+            ) from error
+        self._count(record)
+
+    def _count(self, record: Record) -> None:
+        self.rows += 1
+        self.failures += "error" in record
+
+
+def _record_for(line: bytes, row: Row | None) -> Record | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    if row is None or not isinstance(record, dict) or not record.keys() & {"text", "error"}:
+        return None
+    expected = row.failure(record["error"]) if "error" in record else row.passed_through()
+    # As text, since NaN equals nothing.
+    return (
+        record
+        if json.dumps({key: record.get(key) for key in expected}) == json.dumps(expected)
+        else None
+    )
+
+
+@contextmanager
+def opened(path: Path, *, resume: bool) -> Iterator[Output]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = FileIO(path, "a")
+    except OSError as error:
+        raise RequestError(
+            f"cannot write {path}: {error.strerror}; choose another --output"
+        ) from error
+    with file:
+        if path.is_file():
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RequestError(f"another job is writing {path}; wait for it") from None
+            if file.tell() and not resume:
+                raise RequestError(
+                    f"{path} exists already; add --resume, or choose another --output"
+                )
+        yield Output(path, file)

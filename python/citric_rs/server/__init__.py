@@ -1,0 +1,10 @@
+"""An OpenAI-compatible server. Needs the `server` extra."""
+
+from citric_rs import extras
+
+with extras.needing("server"):
+    from citric_rs.server.app import create_app
+    from citric_rs.server.running import listen, run
+    from citric_rs.server.settings import Settings
+
+__all__ = ["Settings", "create_app", "listen", "run"]

@@ -1,0 +1,79 @@
+"""The routes."""
+
+import time
+from importlib import resources
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from citric_rs import LLM
+from citric_rs.server.bodies import ChatBody, TextBody
+from citric_rs.server.errors import Refusal
+from citric_rs.server.exchange import Exchange, Service
+from citric_rs.server.guards import Gate
+from citric_rs.server.metrics import Metrics
+from citric_rs.server.settings import Settings
+
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
+
+
+def create_app(llm: LLM, settings: Settings) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    service = Service(llm, settings, Metrics(llm))
+    page = resources.files("citric_rs.server").joinpath("page.html").read_text("utf-8")
+    card = {
+        "id": settings.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "citric-rs",
+        "max_model_len": llm.info.context,
+    }
+
+    app.add_middleware(Gate, settings=settings)
+    if settings.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"]
+        )
+
+    @app.exception_handler(HTTPException)
+    async def refuse(request: Request, error: HTTPException) -> Response:
+        return Refusal.of(error).response()
+
+    @app.post("/v1/chat/completions")
+    async def chat() -> Response:
+        return Exchange(service, ChatBody)
+
+    @app.post("/v1/completions")
+    async def complete() -> Response:
+        return Exchange(service, TextBody)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name != settings.model_name:
+            raise HTTPException(404, f"the only model here is {settings.model_name}")
+        return card
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def chat_page() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    return app

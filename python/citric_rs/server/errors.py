@@ -1,0 +1,71 @@
+"""Failures, in OpenAI's shape."""
+
+import json
+import logging
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from citric_rs.errors import CitricError, ContextOverflowError, RequestError
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    413: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, message: str, *, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        match error:
+            case Refusal():
+                return error
+            case ValidationError():
+                first = error.errors()[0]
+                param = str(first["loc"][0]) if first["loc"] else None
+                reason = (
+                    "this parameter is not supported; leave it out"
+                    if first["type"] == "extra_forbidden"
+                    else first["msg"]
+                )
+                return cls(
+                    400, f"{'.'.join(map(str, first['loc'])) or 'the body'}: {reason}", param=param
+                )
+            case HTTPException():
+                return cls(error.status_code, error.detail)
+            case ContextOverflowError():
+                return cls(400, str(error), code="context_length_exceeded")
+            case RequestError():
+                return cls(400, str(error))
+            case CitricError():
+                return cls(500, str(error))
+        logger.error("a request failed", exc_info=error)
+        return cls(500, "the server failed; its log has the cause")
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        return Response(
+            json.dumps(self.body()), self.status, _HEADERS.get(self.status), "application/json"
+        )
