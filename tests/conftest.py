@@ -5,10 +5,12 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import citric_rs
 import scripted
 from citric_rs import _core, hub
+from citric_rs.cli import main
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -41,6 +43,21 @@ def smollm(smollm_135m):
     """That model, loaded with the default options."""
     with citric_rs.load(smollm_135m) as llm:
         yield llm
+
+
+@pytest.fixture
+def citric(monkeypatch):
+    """Runs the command in this process, and checks its exit status."""
+    for name in ("THREADS", "BATCH", "TEMP", "TOPK", "REP", "SEED", "SPEC", "PPL", "PROF", "EXACT"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments, status=0, stdin=None, **variables):
+        words = [str(argument) for argument in arguments]
+        result = CliRunner().invoke(main, words, stdin, variables, catch_exceptions=False)
+        assert result.exit_code == status, result.stderr
+        return result
+
+    return run
 
 
 @pytest.fixture

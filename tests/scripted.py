@@ -53,13 +53,18 @@ def backend(normalized=False):
     return tokenizer
 
 
-def write(folder, reply, *, template=TEMPLATE, context=4096, with_tokenizer=True):
-    """Any token outside `reply` is followed by its first; so is its last, unless that stops."""
+def write(folder, reply, *, template=TEMPLATE, context=4096, with_tokenizer=True, control=()):
+    """Any token outside `reply` is followed by its first; so is its last, unless that stops.
+
+    Tokens that the vocabulary lacks are added to it, as control tokens if they are in `control`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    ids = [ID[token] for token in reply]
+    added = [token for token in dict.fromkeys([*reply, *control]) if token not in ID]
+    tokens = TOKENS + added
+    ids = [tokens.index(token) for token in reply]
     assert len(set(ids)) == len(ids)
     hidden = 32
-    embedding = np.zeros((len(TOKENS), hidden), np.float32)
+    embedding = np.zeros((len(tokens), hidden), np.float32)
     head = np.zeros_like(embedding)
     embedding[:, 0] = head[ids[0], 0] = 4
     for axis, (token, successor) in enumerate(pairwise(ids), start=1):
@@ -78,7 +83,7 @@ def write(folder, reply, *, template=TEMPLATE, context=4096, with_tokenizer=True
 
     config = {
         "model_type": "llama",
-        "vocab_size": len(TOKENS),
+        "vocab_size": len(tokens),
         "hidden_size": hidden,
         "intermediate_size": hidden,
         "num_hidden_layers": 1,
@@ -92,7 +97,10 @@ def write(folder, reply, *, template=TEMPLATE, context=4096, with_tokenizer=True
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOT]}))
     if with_tokenizer:
-        backend().save(str(folder / "tokenizer.json"))
+        tokenizer = backend()
+        for token in added:
+            tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in control)])
+        tokenizer.save(str(folder / "tokenizer.json"))
         settings = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": template}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

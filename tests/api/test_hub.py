@@ -20,10 +20,15 @@ from citric_rs import ModelError, hub
 
 COMMIT = "c" * 40
 INDEX = json.dumps({"weight_map": {"a": "m-1.safetensors", "b": "m-2.safetensors"}})
+LISTINGS = {
+    "model.safetensors.index.json": INDEX,
+    "citric.json": '{"crc32": {"shared.safetensors": 0}}',
+}
 REPOS = {
     "own/plain": ["config.json", "tokenizer.json", "model.safetensors", "model.bin", "onnx/m.onnx"],
     "own/split": ["model.safetensors.index.json", *(f"m-{n}.safetensors" for n in range(1, 4))],
     "own/quants": ["f16.gguf", "q/m-00001-of-00002.gguf", "q/m-00002-of-00002.gguf"],
+    "own/packed": ["citric.json", "config.json", "shared.safetensors", "other.safetensors"],
     "own/gated": ["config.json", "model.safetensors"],
     hub.ALIASES["gemma3t"][0]: ["model-ternary.safetensors", "model-trit5.safetensors"],
 }
@@ -46,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         elif repo == "own/gated" and self.headers["Authorization"] != "Bearer made-up":
             self.answer(401, "GatedRepo")
         else:
-            self.answer(200, body=INDEX if file[0].endswith("index.json") else file[0])
+            self.answer(200, body=LISTINGS.get(file[0], file[0]))
 
     do_HEAD = do_GET
 
@@ -117,6 +122,7 @@ def files(folder):
     [
         ("own/plain", ["config.json", "model.safetensors", "tokenizer.json"]),
         ("own/split", ["m-1.safetensors", "m-2.safetensors", "model.safetensors.index.json"]),
+        ("own/packed", ["citric.json", "config.json", "shared.safetensors"]),
         ("gemma3t", ["model-trit5.safetensors"]),
     ],
 )

@@ -151,10 +151,6 @@ def test_a_failure_is_one_message(citric, model, arguments, stdin, status, cause
     assert re.search(f"^Error: .*{cause}.*\n\\Z", result.stderr, re.MULTILINE)
 
 
-def test_a_command_that_is_not_there_is_no_prompt(citric):
-    assert "no `citric serve`" in citric("serve", status=2).stderr
-
-
 def test_an_idle_pipe_does_not_block_a_prompt(model):
     with subprocess.Popen(
         [*CITRIC, "-m", model, "hi"], stdin=PIPE, stdout=PIPE, stderr=PIPE

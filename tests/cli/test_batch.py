@@ -1,0 +1,153 @@
+"""`citric batch`."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+import citric_rs
+import scripted
+import tiny_models
+from citric_rs.jobs.answering import Job
+from citric_rs.jobs.rows import Row
+
+
+def lines(rows):
+    return "".join(
+        f"{row if isinstance(row, str) else json.dumps(row, ensure_ascii=False)}\n" for row in rows
+    )
+
+
+@pytest.fixture
+def answer(citric, model, tmp_path):
+    def run(data, *flags, name="in.jsonl"):
+        (tmp_path / name).write_bytes(data)
+        (tmp_path / "out").unlink(missing_ok=True)
+        citric("batch", tmp_path / name, "--output", tmp_path / "out", "-m", model, *flags)
+        return [json.loads(line) for line in (tmp_path / "out").read_bytes().splitlines()]
+
+    return run
+
+
+def test_rows_keep_their_order_fields_and_own_parameters(answer):
+    rows = [
+        {"id": 1, "prompt": "a", "text": "mine"},
+        {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "tags": ["é"]},
+        {"prompt": "a", "regex": "li(me)+?s", "max_tokens": 2},
+    ]
+    first, second, third = answer(lines(rows).encode(), "--stop", "z")
+    assert first == {
+        "id": 1,
+        "prompt": "a",
+        "input_text": "mine",
+        "text": "xy",
+        "finish_reason": "stop",
+    }
+    assert second == rows[1] | {"text": "x", "finish_reason": "length"}
+    assert third["text"].startswith("li")
+
+
+def test_a_bad_row_gets_its_line_number_and_the_rest_go_on(answer):
+    rows = [
+        "{oops",
+        "",
+        [1],
+        {"id": 4},
+        {"prompt": "a", "top_p": 7},
+        {"prompt": "a" * 5000},
+        {"messages": "hi"},
+        {"prompt": 3},
+    ]
+    *bad, good = answer(lines(rows).encode() + b'{"prompt": "\xff"}\n{"prompt": "a"}')
+    assert [record["line"] for record in bad] == [1, 3, 4, 5, 6, 7, 8, 9]
+    assert bad[2]["id"] == 4 and "top_p" in bad[3]["error"] and "context" in bad[4]["error"]
+    assert good["text"] == "xyz"
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.txt", "in"])
+def test_files_as_people_save_them_give_the_same_results(name, answer):
+    prompts = ["a lime", "é\u2028🍋 ", "x"]
+    text = lines(prompts if name == "in.txt" else [{"prompt": prompt} for prompt in prompts])
+    flags = "-t", 9, "-n", 6
+    clean = answer(text.encode(), *flags, name=name)
+    assert [record["prompt"] for record in clean] == prompts
+    messy = "\r\n" + text.replace("\n", "\r\n \r\n")
+    for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"):
+        assert answer(messy.encode(encoding), *flags, name=name) == clean
+
+
+def test_an_existing_output_is_never_lost(citric, model, tmp_path):
+    file, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    file.write_text("a\nb\n")
+    assert (
+        "top_p" in citric("batch", file, "-o", output, "-m", model, "--top-p", 7, status=1).stderr
+    )
+    citric("batch", file, "-o", output, "-m", model, "--system", "be brief")
+    written = output.read_bytes()
+    assert "--resume" in citric("batch", file, "-o", output, "-m", model, status=1).stderr
+    assert "names the input" in citric("batch", file, "-o", file, "--resume", status=2).stderr
+    file.write_text("a\nc\n")
+    assert "line 2" in citric("batch", file, "-o", output, "-m", model, "--resume", status=1).stderr
+    assert output.read_bytes() == written
+
+
+def test_rows_are_read_only_a_bounded_way_ahead(model):
+    rows = (Row(index, index, {"prompt": "a"}) for index in range(10**9))
+    with citric_rs.load(model) as llm:
+        records = Job({}).answer(llm, rows)
+        assert all(next(records)["text"] == "xyz" for _ in range(600))
+        records.close()
+    assert next(rows).index < 900
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """A sampled job on random weights: its command, without an output, and an unbroken result."""
+    folder = tmp_path_factory.mktemp("job")
+    model = tiny_models.build("llama", vocab_size=len(scripted.TOKENS)).save(folder / "model")
+    scripted.backend().save(str(model / "tokenizer.json"))
+    rows = [
+        {"id": n, "prompt": f"a {n % 50}", "max_tokens": 20 + n % 40} if n % 97 else "bad"
+        for n in range(900)
+    ]
+    (folder / "in.jsonl").write_text(lines(rows))
+    command = [
+        sys.executable,
+        "-m",
+        "citric_rs",
+        "batch",
+        folder / "in.jsonl",
+        "-m",
+        model,
+        "--output",
+    ]
+    subprocess.run([*command, folder / "whole"], check=True)
+    return command, (folder / "whole").read_bytes()
+
+
+def test_a_killed_job_resumes_to_the_file_of_an_unbroken_one(job, tmp_path):
+    (command, whole), output = job, tmp_path / "out"
+    with subprocess.Popen([*command, output]) as process:
+        while not output.exists() or output.stat().st_size < len(whole) // 3:
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.kill()
+    assert output.stat().st_size < len(whole)
+    os.truncate(output, output.stat().st_size - 5)
+    subprocess.run([*command, output, "--resume"], check=True)
+    assert output.read_bytes() == whole
+
+
+def test_two_ray_workers_give_the_same_file(job, tmp_path):
+    command, whole = job
+    flags = "--ray", "local", "--ray-workers", "2"
+    subprocess.run(
+        [*command, tmp_path / "out", *flags],
+        check=True,
+        env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"},
+        timeout=300,
+    )
+    assert (tmp_path / "out").read_bytes() == whole

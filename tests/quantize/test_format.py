@@ -1,0 +1,105 @@
+"""Version 1 of the packed format, written here from its description. It must always open."""
+
+import json
+import zlib
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import scipy.linalg
+import torch
+
+import citric_rs
+import tiny_models
+from citric_rs import ModelError
+
+IDS = tiny_models.tokens(20)
+UP = "model.layers.0.mlp.up_proj"
+
+
+def ternary(rng, rows, cols, widths):
+    padded = cols + -cols % 64
+    trits = rng.integers(-1, 2, (rows, padded + sum(widths)))
+    order, scale = rng.permutation(cols), rng.normal(0, 0.1, cols).astype(np.float16)
+    scales = rng.uniform(0.05, 0.1, rows).astype(np.float32)
+    levels, *planes = np.split(trits.astype(float), np.cumsum([padded, *widths])[:-1], axis=1)
+    for plane, worth in zip(planes, (3, 9), strict=False):
+        levels[:, : plane.shape[1]] += plane / worth
+    mixed = (levels.reshape(-1, 64) @ scipy.linalg.hadamard(64)).reshape(rows, -1)
+    dense = np.empty((rows, cols))
+    dense[:, order] = scales[:, None] * mixed[:, :cols] * scale
+    return dense, {
+        "trit5": tiny_models.trit5(torch.tensor(trits).float()).numpy(),
+        "scales": scales,
+        "widths": np.array(widths, np.int32),
+        "input.order": order.astype(np.uint16),
+        "input.scale": scale,
+    }
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes the folder, with some tensors changed, and gives it with its oracle."""
+    model, rng = tiny_models.build("llama"), np.random.default_rng(0)
+    tensors = {name: tensor.float().numpy() for name, tensor in model.tensors.items()}
+    for index, (stem, module) in enumerate(tiny_models.projections(model.oracle).items()):
+        dense, parts = ternary(rng, *module.weight.shape, [[], [64], [128, 64]][index % 3])
+        module.weight.data = torch.tensor(dense).float()
+        del tensors[f"{stem}.weight"]
+        tensors |= {f"{stem}.{end}": array for end, array in parts.items()}
+
+    def write(changes=(), version=1):
+        data = safetensors.numpy.save(tensors | dict(changes))
+        (tmp_path / "all.safetensors").write_bytes(data)
+        (tmp_path / "config.json").write_text(json.dumps(model.config))
+        manifest = {"version": version, "crc32": {"all.safetensors": zlib.crc32(data)}}
+        (tmp_path / "citric.json").write_text(json.dumps(manifest))
+        return tmp_path, model.oracle
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("isa", "weights", "limit"), [("", "f32", 1e-4), ("", "auto", 0.1), ("scalar", "auto", 0.1)]
+)
+def test_version_1_opens_with_its_values(isa, weights, limit, write, monkeypatch):
+    monkeypatch.setenv("CITRIC_ISA", isa)
+    folder, oracle = write()
+    with citric_rs.load(folder, weights=weights) as llm:
+        assert (
+            tiny_models.relative_error(llm.logits(IDS), tiny_models.oracle_logits(oracle, IDS))
+            < limit
+        )
+
+
+def test_a_later_version_asks_for_an_upgrade(write):
+    with pytest.raises(ModelError, match=r"version 2.*upgrade"):
+        citric_rs.load(write(version=2)[0])
+
+
+def test_a_changed_bit_and_a_missing_file_are_named(write):
+    file = write()[0] / "all.safetensors"
+    data = bytearray(file.read_bytes())
+    data[-9] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(ModelError, match=r"all\.safetensors.*checksum"):
+        citric_rs.load(file.parent)
+    file.unlink()
+    with pytest.raises(ModelError, match=r"all\.safetensors.*missing"):
+        citric_rs.load(file.parent)
+
+
+@pytest.mark.parametrize(
+    ("end", "tensor"),
+    [
+        ("input.order", np.full(96, 96, np.uint16)),
+        ("input.scale", np.full(96, np.inf, np.float16)),
+        ("widths", np.array([-64], np.int32)),
+        ("widths", np.array([0, 0, 0], np.int32)),
+        ("scales", np.ones(172, np.float16)),
+        ("scales", np.full(172, np.nan, np.float32)),
+    ],
+)
+def test_a_bad_tensor_is_named(end, tensor, write):
+    with pytest.raises(ModelError, match=UP):
+        citric_rs.load(write({f"{UP}.{end}": tensor})[0])

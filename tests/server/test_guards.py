@@ -1,0 +1,134 @@
+"""Keys, origins, limits, and clients that stall or leave."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import openai
+import pytest
+
+import citric_rs
+import scripted
+
+ENDLESS = {"prompt": "a", "max_tokens": 1 << 19}
+SHORT = {"prompt": "a", "max_tokens": 3}
+
+
+@pytest.fixture
+def endless(saying):
+    return saying(["x", "y", "z"], context=1 << 20)
+
+
+def post(served, body, *, receive_bytes=None):
+    """Sends a request, and reads nothing."""
+    connection, data = socket.socket(), json.dumps(body).encode()
+    if receive_bytes:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
+    connection.connect(("127.0.0.1", served.port))
+    connection.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
+        % (len(data), data)
+    )
+    return connection
+
+
+def test_a_key_guards_all_but_the_page_and_the_health_check(serve, endless):
+    served = serve(endless, api_key="lemon")
+    assert served.client.models.list().data
+    with pytest.raises(openai.AuthenticationError):
+        served.client.with_options(api_key="lime").completions.create(model="any", **SHORT)
+    statuses = {
+        path: served.http.get(path).status_code
+        for path in ("/", "/health", "/metrics", "/v1/models")
+    }
+    assert statuses == {"/": 200, "/health": 200, "/metrics": 401, "/v1/models": 401}
+
+
+def test_other_sites_are_refused_unless_allowed(serve, endless):
+    closed, friendly = serve(endless), serve(endless, origins=["http://friend.test"])
+
+    def ask(served, **headers):
+        response = served.http.post("/v1/completions", json=SHORT, headers=headers)
+        return response.status_code, response.headers.get("access-control-allow-origin")
+
+    assert ask(closed, origin=closed.url) == (200, None)
+    assert ask(closed, origin="http://friend.test") == ask(friendly, origin="null") == (403, None)
+    assert ask(closed, origin="http://rebound.test", host="rebound.test") == (403, None)
+    assert ask(friendly, origin="http://friend.test") == (200, "http://friend.test")
+
+
+def test_a_large_body_is_refused_with_or_without_a_length(serve, endless):
+    served, body = serve(endless, max_body_bytes=1000), json.dumps({"prompt": "a" * 1000}).encode()
+    for content in (body, iter([body])):
+        assert served.http.post("/v1/completions", content=content).status_code == 413
+
+
+def test_a_full_queue_is_refused_at_once_and_frees_up(serve, endless):
+    served = serve(endless, max_requests=2)
+    with post(served, ENDLESS | {"n": 2}):
+        served.wait_until(lambda usage: usage["running"] == 2)
+        response = served.http.post("/v1/completions", json=SHORT)
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+    served.wait_until(lambda usage: usage["running"] == 0)
+    assert served.http.post("/v1/completions", json=SHORT | {"n": 2}).status_code == 200
+    assert served.http.post("/v1/completions", json=SHORT | {"n": 3}).status_code == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        ENDLESS,
+        {"prompt": [5] * 400_000},
+        {"prompt": [5] * 400_000, "echo": True, "logprobs": 1, "max_tokens": 0},
+        ENDLESS | {"n": 70},
+    ],
+    ids=["decoding", "prefill", "scoring", "queued"],
+)
+def test_a_client_that_leaves_frees_its_work(body, stream, serve, endless):
+    served = serve(endless)
+    with post(served, body | {"stream": stream}):
+        served.wait_until(lambda usage: usage["running"] + usage["waiting"] == body.get("n", 1))
+    usage = served.wait_until(lambda usage: usage["running"] + usage["waiting"] == 0)
+    assert usage["kv_bytes"] == usage["kv_cached_bytes"]
+    assert served.http.post("/v1/completions", json=SHORT).json()["choices"][0]["text"] == "xyz"
+
+
+def test_a_client_that_never_reads_holds_up_no_one_and_is_dropped(serve, endless):
+    served = serve(endless, stall_seconds=1)
+    with post(served, ENDLESS | {"stream": True, "logprobs": 20}, receive_bytes=1024):
+        served.wait_until(lambda usage: usage["running"] == 1)
+        assert served.http.post("/v1/completions", json=SHORT).json()["choices"][0]["text"] == "xyz"
+        served.wait_until(lambda usage: usage["running"] == 0)
+
+
+def test_without_max_tokens_a_reply_takes_what_the_budget_allows(serve, tmp_path):
+    with citric_rs.load(scripted.write(tmp_path, ["x"]), kv="f16", kv_budget=128 * 128) as llm:
+        reply = serve(llm).client.chat.completions.create(
+            model="any", messages=[{"role": "user", "content": "a"}]
+        )
+        assert 32 < reply.usage.total_tokens == llm.engine.capacity() <= 128
+
+
+def test_the_command_binds_to_loopback_and_drains_on_sigterm(tmp_path, citric):
+    model = scripted.write(tmp_path / "xyz", ["x", "y", "z"], context=1 << 20)
+    command = [sys.executable, "-m", "citric_rs", "serve", model, "--port", "0", "--threads", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url, port = re.search(
+                r"serving xyz at (http://127.0.0.1:(\d+))", process.stderr.readline()
+            ).groups()
+            assert "--port" in citric("serve", model, "--port", port, status=1).stderr
+            with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
+                events = client.completions.create(
+                    model="any", prompt="a", max_tokens=9000, stream=True
+                )
+                first = next(events).choices[0].text
+                process.send_signal(signal.SIGTERM)
+                assert first + "".join(event.choices[0].text for event in events) == "xyz" * 3000
+            assert process.wait(20) == 0
+        finally:
+            process.kill()
