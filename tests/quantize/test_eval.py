@@ -54,7 +54,9 @@ def test_float_perplexity_is_that_of_transformers(evaluate, smollm_135m, shared)
             ids, labels=ids
         ).loss
     assert results["backend"] == "dequant" and results["tasks"] == {}
-    assert results["perplexity"]["wikitext2"]["perplexity"] == pytest.approx(loss.exp(), rel=1e-4)
+    assert results["perplexity"]["wikitext2"]["perplexity"] == pytest.approx(
+        loss.exp().item(), rel=1e-4
+    )
 
 
 def test_both_back_ends_measure_the_same_weights_against_another_model(evaluate, base, prose):

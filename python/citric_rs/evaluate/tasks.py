@@ -16,7 +16,7 @@ from citric_rs.evaluate import SEVEN_TASKS, data
 def load(names: Sequence[str], folder: Path | None = None) -> Any:
     """The tasks, with their data from the hub or from `folder`."""
     # Listing all of lm-eval's thousands of tasks takes seconds.
-    known = set(names) <= set(SEVEN_TASKS)
+    known = folder is not None or set(names) <= set(SEVEN_TASKS)
     homes = {Path(lm_eval.__file__).parent / "tasks" / home for home, _ in SEVEN_TASKS.values()}
     manager = TaskManager(include_defaults=not known, include_path=sorted(homes) if known else None)
     for name in names:

@@ -95,8 +95,11 @@ def polish(weights: Array, hessian: Array, grid: Grid, levels: Array, passes: in
         for group, first in enumerate(range(0, len(weights), grid.span)):
             cols = slice(first, min(first + grid.span, len(weights)))
             scales = grid.scales[group]
-            slope = np.einsum("ij,ij->j", hessian[cols] @ errors, levels[cols])
-            curvature = np.einsum("ij,ij->j", hessian[cols, cols] @ levels[cols], levels[cols])
+            own = hessian[cols, cols] @ levels[cols]
+            slope = np.einsum("ij,ij->j", own, errors[cols])
+            for others in (slice(cols.start), slice(cols.stop, None)):
+                slope += np.einsum("ij,ij->j", hessian[cols, others] @ errors[others], levels[cols])
+            curvature = np.einsum("ij,ij->j", own, levels[cols])
             grid.rescale(group, scales + slope * reciprocal(curvature))
             errors[cols] = weights[cols] - levels[cols] * scales
 
