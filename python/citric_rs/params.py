@@ -64,13 +64,15 @@ def integer(name: str, value: Any) -> int:
     """Accepts Python's and NumPy's integers, but no bool and no float."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise RequestError(f"{name} must be an integer, not {value!r}")
+    if operator.index(value).bit_length() > 100:  # The engine could not even receive it.
+        raise RequestError(f"{name} is far out of range")
     return operator.index(value)
 
 
 def _number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not hasattr(value, "__float__"):
         raise RequestError(f"{name} must be a number, not {value!r}")
-    return float(value)
+    return float(integer(name, value) if isinstance(value, int) else value)
 
 
 def flag(name: str, value: Any) -> bool:

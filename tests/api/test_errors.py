@@ -92,6 +92,7 @@ def test_a_bad_prompt(llm, prompt, cause):
         {"max_new_tokens": 5},
         {"max_tokens": -1},
         {"max_tokens": 2.5},
+        {"max_tokens": 10**40},
         {"temperature": -1},
         {"temperature": float("nan")},
         {"temperature": "0"},

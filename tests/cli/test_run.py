@@ -1,5 +1,6 @@
 """`citric [run]`."""
 
+import json
 import re
 import signal
 import subprocess
@@ -61,7 +62,14 @@ def test_every_parameter_has_a_flag(citric, model, calls):
         **{"logit_bias": {5: -1}, "seed": 0, "stop": ("q", "r"), "ignore_eos": True},
         **{"logprobs": 1, "speculate": 4, "template_args": {"a": 1}},
     }
-    assert calls[0][1].keys() == vars(citric_rs.params.Params()).keys()
+    # These exclude one another.
+    citric("-m", model, "--regex", "x", "hi")
+    flags = "--json-schema {} --tools [] --tool-choice none --parallel-tool-calls no -n 1"
+    citric("-m", model, *flags.split(), "hi")
+    assert calls[1][1]["regex"] == "x" and calls[2][1]["parallel_tool_calls"] is False
+    assert {name for _, params in calls for name in params} == vars(
+        citric_rs.params.Params()
+    ).keys()
 
 
 def test_load_flags_reach_the_loader(citric, model, monkeypatch):
@@ -149,6 +157,13 @@ def test_a_failure_is_one_message(citric, model, arguments, stdin, status, cause
     result = citric("-q", "-m", model, *arguments, stdin=stdin, status=status)
     assert result.stdout == ""
     assert re.search(f"^Error: .*{cause}.*\n\\Z", result.stderr, re.MULTILINE)
+
+
+def test_thinking_goes_to_standard_error_and_a_call_is_a_line_of_json(citric, tmp_path):
+    reply = ["<think>hm", "</think>", '<tool_call>{"name": "f"}</tool_call>', "</s>"]
+    model = scripted.write(tmp_path, reply, template="{{ tools }} <tool_call>:")
+    result = citric("-m", model, "--tools", '[{"name": "f"}]', "hello")
+    assert json.loads(result.stdout)["name"] == "f" and "hm" in result.stderr
 
 
 def test_an_idle_pipe_does_not_block_a_prompt(model):

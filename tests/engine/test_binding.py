@@ -69,6 +69,7 @@ def test_the_dictionaries_have_the_stubs_keys(load, tiny_folder):
         "Config": checkpoint.config(),
         "Cpu": _core.cpu(),
         "KernelCheck": _core.check_kernels()[0],
+        "MatrixCheck": _core.Checkpoint(tiny_folder("citric")).check_matrices()[0],
         "Info": engine.info(),
         "Stats": engine.submit([5]).stats(),
         "Usage": engine.usage(),

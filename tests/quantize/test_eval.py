@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import lm_eval
@@ -133,6 +134,13 @@ def test_a_verdict_says_whether_the_ending_is_greedy(options, tmp_path):
         (verdicts,) = scorer.judge([([1, 1], [[x, y, z], [x, z], [], [x]])])
     assert [greedy for _, greedy in verdicts] == [True, False, True, True]
     assert verdicts[1][0] < -10 < verdicts[0][0]
+
+
+def test_the_back_end_also_generates_and_scores_whole_texts(tmp_path):
+    model = harness.CitricLM(scripted.write(tmp_path, ["x", "y", "z"], context=16), weights="q8")
+    assert model.generate_until([SimpleNamespace(args=("a", {"until": ["z"]}))]) == ["xy"]
+    short, long = model.loglikelihood_rolling([SimpleNamespace(args=("xyz" * n,)) for n in (1, 20)])
+    assert long == pytest.approx(short, abs=0.01) and short < -10
 
 
 def test_the_hubs_files_read_as_the_folders_do(tmp_path, monkeypatch):

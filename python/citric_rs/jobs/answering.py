@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from citric_rs import LLM, RequestError
+from citric_rs import LLM, ModelError, RequestError
 from citric_rs.jobs.rows import Record, Row
 from citric_rs.params import Params
 from citric_rs.reply import join
@@ -59,7 +59,7 @@ class Job:
         params = {"seed": row.index, **self.params, **own}
         try:
             reply = join([chunk async for chunk in llm.astream(self._prompt(row), **params)])
-        except RequestError as error:
+        except (RequestError, ModelError, RecursionError) as error:
             return row.failure(str(error))
         extras = {
             "reasoning": reply.reasoning,

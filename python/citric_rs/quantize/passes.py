@@ -13,10 +13,14 @@ from citric_rs.quantize.rounding import Rounded
 
 Windows = Sequence[Sequence[int]]
 
-# How much of the difference from the float model a matrix tries to make up. Its inputs explain
-# only part of that difference, and the rest would be learnt by heart.
-_CORRECTION = 0.75
-_DAMPING = 0.01
+# How much of the difference from the float model a matrix tries to make up.
+_CORRECTION = 0.9
+
+# A fit learns its tokens by heart in proportion to columns over tokens, so damping is that ratio
+# times one of these. The gap in the residual stream is mostly noise to a matrix, and needs most.
+# They gave the least error on held-out text in SmolLM2-135M.
+_FIT_DAMPING, _GAP_DAMPING = 2.0, 8.0
+_MOST_ROUNDING_DAMPING = 0.5
 
 # A sequence's first token can be a thousand times the others, and would drown them.
 _LARGEST_TOKEN = 4.0
@@ -88,14 +92,14 @@ class Compensating:
         _check_finite(matrices[0], hessian, cross, weights)
         shortfall = cross - weights @ hessian if is_output else weights @ (cross - hessian)
 
-        diagonal = hessian.diagonal()
-        np.fill_diagonal(
-            hessian,
-            diagonal + _DAMPING * (diagonal + np.median(diagonal)) + 1e-6 * diagonal.mean() + 1e-12,
+        scarcity = inputs.shape[1] / len(inputs)
+        ridge = scarcity * (_GAP_DAMPING if is_output else _FIT_DAMPING)
+        factor = linalg.cho_factor(
+            _damp(hessian.copy(), ridge).T, overwrite_a=True, check_finite=False
         )
-        factor = linalg.cho_factor(hessian, check_finite=False)
         weights += _CORRECTION * linalg.cho_solve(factor, shortfall.T, check_finite=False).T
         del factor, shortfall, cross
+        _damp(hessian, min(scarcity * _FIT_DAMPING, _MOST_ROUNDING_DAMPING))
 
         cuts = np.cumsum([matrix.shape[0] for matrix in matrices])[:-1]
         found = self._method([matrix.role for matrix in matrices], np.split(weights, cuts), hessian)
@@ -154,6 +158,14 @@ def _moments(inputs: Array, seen: Array) -> tuple[Array, Array]:
     cross = seen.T @ inputs
     inputs[outsized] = originals
     return hessian, cross
+
+
+def _damp(hessian: Array, share: float) -> Array:
+    """Raises each diagonal entry by a share of itself, and dead inputs off zero. In place."""
+    diagonal = hessian.diagonal()
+    floor = 0.01 * np.median(diagonal) + 1e-6 * diagonal.mean() + 1e-12
+    np.fill_diagonal(hessian, diagonal * (1.01 + share) + floor)
+    return hessian
 
 
 def _check_finite(matrix: _core.Matrix, *arrays: Array) -> None:

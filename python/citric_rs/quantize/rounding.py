@@ -15,6 +15,7 @@ from citric_rs.dense import Array
 
 # Columns between matrix products. Within them the work is matrix times vector.
 _STRIDE = 64
+_POLISH_PASSES = 2
 
 
 @dataclass
@@ -88,33 +89,31 @@ class Feedback:
         return levels
 
 
-def polish(weights: Array, hessian: Array, grid: Grid, levels: Array, passes: int) -> None:
-    """Lowers the loss by coordinate descent on `levels` and on the grid's scales."""
+def polish(weights: Array, hessian: Array, grid: Grid, levels: Array) -> None:
+    """Lowers the loss by coordinate descent: on the grid's scales, and then on `levels`."""
     errors = weights - grid.weights(levels)
-    for _ in range(passes):
-        for group, first in enumerate(range(0, len(weights), grid.span)):
-            cols = slice(first, min(first + grid.span, len(weights)))
-            scales = grid.scales[group]
-            own = hessian[cols, cols] @ levels[cols]
-            slope = np.einsum("ij,ij->j", own, errors[cols])
-            for others in (slice(cols.start), slice(cols.stop, None)):
-                slope += np.einsum("ij,ij->j", hessian[cols, others] @ errors[others], levels[cols])
-            curvature = np.einsum("ij,ij->j", own, levels[cols])
-            grid.rescale(group, scales + slope * reciprocal(curvature))
-            errors[cols] = weights[cols] - levels[cols] * scales
+    for group, first in enumerate(range(0, len(weights), grid.span)):
+        cols = slice(first, first + grid.span)
+        own = hessian[cols, cols] @ levels[cols]
+        slope = np.einsum("ij,ij->j", own, errors[cols])
+        for others in (slice(cols.start), slice(cols.stop, None)):
+            slope += np.einsum("ij,ij->j", hessian[cols, others] @ errors[others], levels[cols])
+        curvature = np.einsum("ij,ij->j", own, levels[cols])
+        grid.rescale(group, grid.scales[group] + slope * reciprocal(curvature))
+        errors[cols] = weights[cols] - levels[cols] * grid.scales[group]
 
-            for start in range(cols.start, cols.stop, _STRIDE):
-                part = slice(start, min(start + _STRIDE, cols.stop))
-                diagonal = hessian[part, part].diagonal()[:, None]
-                slopes = hessian[part] @ errors / diagonal
-                shares = hessian[part, part] / diagonal
-                changes = np.empty_like(slopes)
-                for place, col in enumerate(range(part.start, part.stop)):
-                    before = levels[col] * scales
-                    wanted = before + slopes[place] + shares[place, :place] @ changes[:place]
-                    levels[col] = grid.nearest(col, wanted)
-                    changes[place] = before - levels[col] * scales
-                errors[part] += changes
+    for start in [*range(0, len(weights), _STRIDE)] * _POLISH_PASSES:
+        cols = slice(start, start + _STRIDE)
+        diagonal = hessian[cols, cols].diagonal()[:, None]
+        slopes, shares = hessian[cols] @ errors / diagonal, hessian[cols, cols] / diagonal
+        changes = np.empty_like(slopes)
+        for place, col in enumerate(range(start, start + len(slopes))):
+            scales = grid.scales[col // grid.span]
+            before = levels[col] * scales
+            wanted = before + slopes[place] + shares[place, :place] @ changes[:place]
+            levels[col] = grid.nearest(col, wanted)
+            changes[place] = before - levels[col] * scales
+        errors[cols] += changes
 
 
 def reciprocal(values: Array) -> Array:

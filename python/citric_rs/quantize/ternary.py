@@ -29,7 +29,6 @@ DISTORTIONS = (0.190, 0.031, 0.0047)
 # Feedback widens the values that are rounded, so a wider step can be better.
 _STRETCHES = np.array([0.9, 1.0, 1.1, 1.2, 1.35], np.float32)
 _TRIAL_ROWS = 48
-_POLISH_PASSES = 3
 
 
 def quantise(
@@ -81,7 +80,7 @@ def _quantise_together(matrices: Sequence[Array], hessian: Array, widths: Widths
 
     grid = grid_of(sizes * _STRETCHES[losses.sum(axis=1).argmin()])
     levels = feedback.round(weights, grid)
-    polish(weights, mixed, grid, levels, _POLISH_PASSES)
+    polish(weights, mixed, grid, levels)
 
     dense = (_mix(grid.weights(levels).T)[:, :cols] * scale)[:, np.argsort(order)]
     ninths = np.rint(9 * levels.T + 13).astype(np.uint8)

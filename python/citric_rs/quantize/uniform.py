@@ -12,7 +12,6 @@ BLOCK = 32
 
 # Where a block's extreme value may be put, in steps from zero. Plain Q4_0 puts it at 8.
 _REACHES = (6.8, 7.1, 7.4, 7.7, 8.0, 8.3, 8.6, 9.0)
-_POLISH_PASSES = 2
 
 
 def quantise(
@@ -28,7 +27,8 @@ def quantise(
         grid = Grid(_scales_8(stacked).T.copy(), BLOCK, ones, -127 * ones, 127 * ones, np.float16)
     weights = stacked.T.copy()
     levels = feedback.round(weights, grid)
-    polish(weights, hessian, grid, levels, _POLISH_PASSES if bits == 4 else 0)
+    if bits == 4:
+        polish(weights, hessian, grid, levels)
 
     cuts = np.cumsum([len(matrix) for matrix in matrices])[:-1]
     packed = np.split(_pack(bits, grid.scales.T, levels.T), cuts)

@@ -1,6 +1,7 @@
 //! Long work on another thread, so that the caller's is free for callbacks and Ctrl-C.
 
 use std::ops::ControlFlow;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
@@ -31,6 +32,7 @@ enum Call {
 pub struct Line<'a> {
     calls: Sender<Call>,
     abandoned: &'a AtomicBool,
+    seed_prompts: OnceLock<Vec<Vec<u32>>>,
 }
 
 impl Line<'_> {
@@ -42,7 +44,7 @@ impl Line<'_> {
     /// If the callback raises, the next report of progress ends the work before it can cache
     /// anything that was made without the prompts.
     pub fn seed_prompts(&self) -> Vec<Vec<u32>> {
-        self.ask(Call::SeedPrompts)
+        self.seed_prompts.get_or_init(|| self.ask(Call::SeedPrompts)).clone()
     }
 
     pub fn multiply(&self, product: &mut Product) -> ControlFlow<()> {
@@ -78,7 +80,9 @@ impl Callbacks<'_> {
         let abandoned = &AtomicBool::new(false);
         thread::scope(|scope| {
             let worker = thread::Builder::new().name("citric-work".into());
-            let worker = worker.spawn_scoped(scope, move || work(&Line { calls, abandoned }));
+            let worker = worker.spawn_scoped(scope, move || {
+                work(&Line { calls, abandoned, seed_prompts: OnceLock::new() })
+            });
             let worker = worker.map_err(|error| raise(Error::Threads(error.to_string())))?;
             let mut serve = || loop {
                 let inbox = &mut inbox;
