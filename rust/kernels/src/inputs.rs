@@ -24,7 +24,7 @@ pub enum Rounding {
 /// 32 activations: `scale * values[i]`. The sums let kernels use unsigned codes.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Block {
+pub struct Block {
     pub values: [i8; BLOCK],
     pub scale: f32,
     /// Of the activations, scale included.

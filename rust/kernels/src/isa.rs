@@ -1,7 +1,9 @@
 //! Choosing an instruction set at run time.
 
+#[cfg(target_arch = "aarch64")]
+use crate::arch::Neon;
 #[cfg(target_arch = "x86_64")]
-use crate::arch::{Avx2, Avx512};
+use crate::arch::{Avx2, Avx512, dot};
 use crate::arch::{Scalar, Simd};
 
 /// An instruction set that this CPU has. Holding one is the proof.
@@ -12,9 +14,15 @@ pub struct Isa(pub(crate) Backend);
 pub(crate) enum Backend {
     Scalar(Scalar),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx2(Avx2<dot::Pairs>),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(Avx2<dot::Vex>),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnniEvex(Avx2<dot::Evex>),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
 }
 
 /// Evaluates `$body` with `$s` bound to the backend of `$isa`, and its instructions enabled.
@@ -25,7 +33,13 @@ macro_rules! dispatch {
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Backend::Avx2($s) => enable!($s, $body),
             #[cfg(target_arch = "x86_64")]
+            $crate::isa::Backend::AvxVnni($s) => enable!($s, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Backend::AvxVnniEvex($s) => enable!($s, $body),
+            #[cfg(target_arch = "x86_64")]
             $crate::isa::Backend::Avx512($s) => enable!($s, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Backend::Neon($s) => enable!($s, $body),
         }
     };
 }
@@ -61,7 +75,11 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Backend::Avx2),
             #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Backend::AvxVnni).or(Avx2::detect().map(Backend::AvxVnniEvex)),
+            #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Backend::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Backend::Neon),
         ];
         backends.into_iter().flatten().map(Self).collect()
     }
@@ -95,7 +113,11 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Backend::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
+            Backend::AvxVnni(_) | Backend::AvxVnniEvex(_) => "avxvnni",
+            #[cfg(target_arch = "x86_64")]
             Backend::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Backend::Neon(_) => "neon",
         }
     }
 }

@@ -4,14 +4,19 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod scalar;
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use scalar::Scalar;
 #[cfg(target_arch = "x86_64")]
-pub use {avx2::Avx2, avx512::Avx512};
+pub use {avx2::Avx2, avx2::dot, avx512::Avx512};
 
 use half::f16;
 
+use crate::inputs::Block;
 use crate::matrix::Codes;
 
 /// The most lanes that any backend has.
@@ -25,6 +30,8 @@ pub trait Simd: Copy {
     const LANES: usize;
     /// Whether [`Self::dot`] adds up in pairs of 16-bit halves, which must be widened in time.
     const NARROW_SUMS: bool;
+    /// Whether [`Self::dot_bytes`] counts each code as `code - 128`.
+    const SIGNED_BYTES: bool = Self::NARROW_SUMS;
     /// Tokens in the register tile of a matrix product.
     const TILE_TOKENS: usize;
 
@@ -86,8 +93,14 @@ pub trait Simd: Copy {
     /// Indices are below 16, and no sum may overflow.
     fn add_entries(self, sums: Self::W, table: &[u8; 16], indices: Self::W) -> Self::W;
 
-    /// Adds to `sums` the dot product of each lane's four unsigned `codes` and signed `inputs`.
+    /// Adds to `sums` the dot product of each lane's four `codes`, all below 128, and signed `inputs`.
     fn dot(self, sums: Self::W, codes: Self::W, inputs: Self::W) -> Self::W;
+
+    /// [`Self::dot`] with the same quad of inputs in every lane. `quad` should be a constant.
+    #[inline(always)]
+    fn dot_quad(self, sums: Self::W, codes: Self::W, inputs: &Block, quad: usize) -> Self::W {
+        self.dot(sums, codes, self.splat_word(inputs.quad(quad)))
+    }
 
     /// Subtracts sums of [`Self::dot`].
     fn sub_sums(self, a: Self::W, b: Self::W) -> Self::W;
@@ -101,11 +114,10 @@ pub trait Simd: Copy {
         sums
     }
 
-    /// [`Self::dot`] for codes that fill their byte, with 32-bit sums. With [`Self::NARROW_SUMS`]
-    /// the codes count as `code - 128`. No input may be -128.
+    /// [`Self::dot_quad`] for codes that fill their byte, with 32-bit sums. No input may be -128.
     #[inline(always)]
-    fn dot_bytes(self, sums: Self::W, codes: Self::W, inputs: Self::W) -> Self::W {
-        self.dot(sums, codes, inputs)
+    fn dot_bytes(self, sums: Self::W, codes: Self::W, inputs: &Block, quad: usize) -> Self::W {
+        self.dot_quad(sums, codes, inputs, quad)
     }
 
     /// The first lanes' worth of `values`, with `padding` where they run out.
@@ -141,7 +153,7 @@ pub trait Simd: Copy {
 }
 
 /// Defines methods of [`Simd`] whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($($($keyword:ident)+ ($($arg:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -152,5 +164,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

@@ -13,7 +13,9 @@ mod tile;
 
 use citric_formats::{CodedRow, Format};
 
-pub(crate) use codes::{Bits, Codes, quads};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use codes::quads;
+pub(crate) use codes::{Bits, Codes};
 pub use panel::Scratch;
 
 use crate::arch::Simd;

@@ -33,9 +33,12 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
     };
     // SAFETY: every tile below stays within the strip's panels, the blocks and the tokens.
     unsafe {
-        if const { S::LANES == 8 } && tokens == 1 {
+        if const { 4 * S::LANES <= STRIP } && tokens == 1 {
             // Four streams of reads are a tenth faster than two, on Zen 3.
-            return L::add::<S, _, 4, 1>(s, panels, all);
+            for panel in (0..STRIP / S::LANES).step_by(4) {
+                L::add::<S, _, 4, 1>(s, panels.skip(panel), all.skip(0, 0, panel * S::LANES));
+            }
+            return;
         }
         for panel in (0..STRIP / S::LANES).step_by(2) {
             let (pair, operands) = (panels.skip(panel), all.skip(0, 0, panel * S::LANES));

@@ -55,11 +55,10 @@ unsafe fn add_quad<S: Simd, P: Panels<S>, const V: usize, const T: usize, const 
         codes[v] = unsafe { panels.quad::<LIFTED>(s, v, unit, place * BLOCK_QUADS + quad) };
     }
     for t in 0..T {
-        let input = s.splat_word(inputs[t].quad(quad));
         for v in 0..V {
             dots[t][v] = match P::MAX_CODE {
-                u8::MAX => s.dot_bytes(dots[t][v], codes[v], input),
-                _ => s.dot(dots[t][v], codes[v], input),
+                u8::MAX => s.dot_bytes(dots[t][v], codes[v], inputs[t], quad),
+                _ => s.dot_quad(dots[t][v], codes[v], inputs[t], quad),
             };
         }
     }
@@ -115,7 +114,7 @@ impl Scaled {
     ) {
         // Starting from minus the middle code times the inputs centres the codes. Narrow sums may
         // wrap on the way, but the centred total fits.
-        let signed_bytes = S::NARROW_SUMS && P::MAX_CODE == u8::MAX;
+        let signed_bytes = S::SIGNED_BYTES && P::MAX_CODE == u8::MAX;
         let middle = if signed_bytes { 0 } else { P::RULE.middle_code(P::MAX_CODE) };
         let mut dots = [[s.splat_word(0); V]; T];
         for t in 0..T {
@@ -171,9 +170,9 @@ impl Tile for Integer {
         let units = operands.blocks.div_ceil(P::UNIT_BLOCKS);
         // SAFETY: the caller vouches for all that the loops below reach.
         enable!(s, unsafe {
-            // Small tiles have registers for several chains of sums. Narrow ones keep lifted quads
-            // apart; wide ones hide the four cycles that a dot product waits for its own sum.
-            let lifted = const { S::NARROW_SUMS && P::LIFT > 0 && V * T <= 4 };
+            // Small tiles have registers for several chains of sums. The odd ones take the lifted
+            // quads, and wide ones hide the four cycles that a dot product waits for its own sum.
+            let lifted = const { P::LIFT > 0 && V * T <= 4 };
             let chains =
                 if S::NARROW_SUMS { 1 + usize::from(lifted) } else { 8_usize.div_ceil(V * T) };
             // Each half of a narrow sum takes two products from each quad of its chain.
@@ -208,7 +207,7 @@ impl Tile for Integer {
                         let sums = operands.skip(t, 0, v * S::LANES).sums.cast();
                         let mut total = s.load_words(sums);
                         for chain in 0..chains {
-                            let lift = if lifted && chain == 1 { P::LIFT } else { 0 };
+                            let lift = if lifted && chain % 2 == 1 { P::LIFT } else { 0 };
                             total = s.add_words(
                                 total,
                                 s.shift_right_signed(s.widen(dots[chain][t][v]), lift),

@@ -1,29 +1,33 @@
-//! AVX2 with FMA and F16C: Haswell, Zen and later.
+//! AVX2 with FMA and F16C: Haswell, Zen and later. With VNNI only the dot product differs.
+
+pub mod dot;
 
 use std::arch::x86_64::*;
 
 use half::f16;
 
 use super::{Simd, intrinsics};
+use crate::inputs::Block;
 use crate::matrix::Bits;
+use dot::Dot;
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Avx2(());
+pub struct Avx2<D>(D);
 
-impl Avx2 {
+impl<D: Dot> Avx2<D> {
     pub fn detect() -> Option<Self> {
         let supported = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        supported.then_some(Self(()))
+        D::detect().filter(|_| supported).map(Self)
     }
 }
 
-impl Simd for Avx2 {
+impl<D: Dot> Simd for Avx2<D> {
     const LANES: usize = 8;
-    const NARROW_SUMS: bool = true;
+    const NARROW_SUMS: bool = D::NARROW_SUMS;
     const TILE_TOKENS: usize = 4;
 
     type F = __m256;
@@ -33,13 +37,8 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
-        #[inline(never)]
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
-            body()
-        }
         // SAFETY: `self` exists only where `detect` found these features.
-        unsafe { with_avx2(body) }
+        unsafe { self.0.enable(body) }
     }
 
     intrinsics! {
@@ -111,17 +110,38 @@ impl Simd for Avx2 {
             pin(_mm256_add_epi8(sums, _mm256_shuffle_epi8(table, indices)))
         }
 
-        fn dot(sums: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
-            pin(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, inputs)))
+        fn sub_sums(a: __m256i, b: __m256i) -> __m256i {
+            if D::NARROW_SUMS { _mm256_sub_epi16(a, b) } else { _mm256_sub_epi32(a, b) }
         }
-        fn sub_sums(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi16(a, b) }
-        fn scale_sums(sums: __m256i, factor: i16) -> __m256i { _mm256_mullo_epi16(sums, _mm256_set1_epi16(factor)) }
-        fn widen(sums: __m256i) -> __m256i { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
+        fn scale_sums(sums: __m256i, factor: i16) -> __m256i {
+            match D::NARROW_SUMS {
+                true => _mm256_mullo_epi16(sums, _mm256_set1_epi16(factor)),
+                false => _mm256_mullo_epi32(sums, _mm256_set1_epi32(factor.into())),
+            }
+        }
+        fn widen(sums: __m256i) -> __m256i {
+            if D::NARROW_SUMS { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } else { sums }
+        }
+    }
+
+    #[inline(always)]
+    fn dot(self, sums: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { pin(self.0.add(sums, codes, inputs)) }
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sums: __m256i, codes: __m256i, inputs: &Block, quad: usize) -> __m256i {
+        if !D::NARROW_SUMS {
+            return self.dot_quad(sums, codes, inputs, quad);
+        }
         // Two products of full bytes would saturate, so the code's sign moves to the input.
-        fn dot_bytes(sums: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
+        // SAFETY: as above.
+        unsafe {
             let signed = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(inputs, signed));
-            pin(_mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+            let inputs = _mm256_sign_epi8(self.splat_word(inputs.quad(quad)), signed);
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(signed), inputs);
+            pin(_mm256_add_epi32(sums, self.widen(pairs)))
         }
     }
 }
