@@ -64,6 +64,19 @@ def test_tasks_get_their_solo_results_while_the_loop_runs(smollm, solo):
     assert not wakeups._switchboards
 
 
+def test_a_loop_that_cannot_poll_is_woken_by_a_thread(smollm, solo):
+    class Loop(asyncio.SelectorEventLoop):
+        def add_reader(self, *_):
+            raise NotImplementedError
+
+    with asyncio.Runner(loop_factory=Loop) as runner:
+        assert runner.run(collect(smollm, PROMPTS[0], **PARAMS)) == solo[0]
+    for thread in threading.enumerate():
+        if thread.name == "citric-wakeups":
+            thread.join(10)
+            assert not thread.is_alive()
+
+
 @pytest.mark.parametrize("chunks_read", [0, 2])
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])
 def test_an_abandoned_stream_is_cancelled(smollm, assert_stops, chunks_read, close):

@@ -1,6 +1,5 @@
 """A job's output. It is its own record of progress: each whole line is a finished row."""
 
-import fcntl
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from citric_rs.errors import CitricError, RequestError
 from citric_rs.jobs.rows import Record, Row
+from citric_rs.locking import try_lock
 
 
 class Output:
@@ -77,10 +77,8 @@ def opened(path: Path, *, resume: bool) -> Iterator[Output]:
         ) from error
     with file:
         if path.is_file():
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RequestError(f"another job is writing {path}; wait for it") from None
+            if not try_lock(file.fileno()):
+                raise RequestError(f"another job is writing {path}; wait for it")
             if file.tell() and not resume:
                 raise RequestError(
                     f"{path} exists already; add --resume, or choose another --output"

@@ -1,6 +1,5 @@
 """The output folder. It is built beside its final name, where an interrupted job can resume."""
 
-import fcntl
 import json
 import shutil
 import zipfile
@@ -15,6 +14,7 @@ import numpy as np
 from citric_rs import hub, tensor_files
 from citric_rs.dense import Array
 from citric_rs.errors import ModelError, RequestError
+from citric_rs.locking import try_lock
 
 VERSION = 1
 
@@ -28,15 +28,16 @@ def refuse_existing(output: Path) -> None:
 
 @contextmanager
 def building(output: Path, job: Mapping[str, Any]) -> Iterator["Draft"]:
-    """`job` holds all that the result depends on. Only the same job may take a draft up."""
+    """`job` holds all that the result depends on. Only the same job may take a draft up.
+
+    The folder gets its name when the block ends, which must have called `Draft.finish`.
+    """
     draft = Draft(output)
     try:
         draft.notes.mkdir(parents=True, exist_ok=True)
         with (draft.notes / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RequestError(f"another process is writing {output}; wait for it") from None
+            if not try_lock(lock.fileno()):
+                raise RequestError(f"another process is writing {output}; wait for it")
             earlier = draft.remember("job", lambda: job)
             if changed := [key for key in job if earlier.get(key) != job[key]]:
                 raise RequestError(
@@ -44,6 +45,9 @@ def building(output: Path, job: Mapping[str, Any]) -> Iterator["Draft"]:
                     f"{', '.join(changed)}. Repeat its command to finish it, or delete it"
                 )
             yield draft
+        # Windows cannot rename a folder while the lock in it is open.
+        draft.path.rename(output)
+        shutil.rmtree(output / draft.notes.name, ignore_errors=True)
     except OSError as error:
         raise ModelError(
             f"cannot write {draft.path}: {error.strerror or error}. Finished blocks are kept; "
@@ -53,7 +57,6 @@ def building(output: Path, job: Mapping[str, Any]) -> Iterator["Draft"]:
 
 class Draft:
     def __init__(self, output: Path) -> None:
-        self.output = output
         self.path = output.with_name(f"{output.name}.partial")
         self.notes = self.path / "notes"
 
@@ -82,7 +85,7 @@ class Draft:
             return 0, []
 
     def finish(self, source: Path, facts: Mapping[str, Any]) -> None:
-        """Adds the config, the tokenizer and the manifest, and gives the folder its name."""
+        """Adds the config, the tokenizer and the manifest."""
         for name in hub.SIDE_FILES:
             if (source / name).is_file():
                 with tensor_files.replacing(self.path / name) as file:
@@ -91,8 +94,6 @@ class Draft:
         _write_json(self.path / hub.MANIFEST, {"version": VERSION, **facts, "crc32": checksums})
         for leftover in self.path.glob(".*.draft"):
             leftover.unlink()
-        self.path.rename(self.output)
-        shutil.rmtree(self.output / self.notes.name, ignore_errors=True)
 
 
 def _write_json(path: Path, value: Any) -> None:

@@ -7,12 +7,11 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::ops::{ControlFlow, Deref};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{io, thread};
 
-use citric_pool::Team;
+use citric_pool::{Team, platform};
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -133,7 +132,7 @@ impl<'a> Slot<'a> {
     fn lock(&self, progress: &Progress) -> Result<Lock> {
         let open = || {
             fs::create_dir_all(self.folder)?;
-            File::options().create(true).append(true).open(self.path("lock"))
+            File::options().create(true).read(true).append(true).open(self.path("lock"))
         };
         let file = open().map_err(|cause| self.error(cause))?;
         loop {
@@ -206,8 +205,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn write(&self, at: usize, bytes: &[u8]) -> Result<()> {
-        self.file
-            .write_all_at(bytes, (self.data_start + at) as u64)
+        platform::write_at(&self.file, (self.data_start + at) as u64, bytes)
             .map_err(|cause| self.slot.error(cause))
     }
 
@@ -240,11 +238,11 @@ impl<'a> Writer<'a> {
         header.extend(json.bytes());
         assert!(header.len() <= self.data_start, "only the names given may be declared");
         header.resize(self.data_start, b' ');
-        self.file.write_all_at(&header, 0)?;
+        platform::write_at(&self.file, 0, &header)?;
 
         let partial = self.slot.path("partial");
         let checksum = checksum(&Bytes::map(&partial)?, team);
-        self.file.write_all_at(checksum.as_bytes(), CHECKSUM_AT as u64)?;
+        platform::write_at(&self.file, CHECKSUM_AT as u64, checksum.as_bytes())?;
         let file = Bytes::map(&partial)?;
         fs::rename(partial, path)?;
         Ok(file)

@@ -1,10 +1,9 @@
 //! A model on disk, opened and checked but not yet read.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use citric_pool::Team;
+use citric_pool::{Team, platform};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cache::Slot;
@@ -86,10 +85,8 @@ impl Checkpoint {
 
         let mut state = format!("{place} {config:?} {:?}", layout.projections);
         for file in &files {
-            // The change time catches a rewrite that puts the old modification time back.
             let stat = fs::metadata(&file.path)?;
-            let times = [stat.mtime(), stat.mtime_nsec(), stat.ctime(), stat.ctime_nsec()];
-            state += &format!(" {} {times:?}", stat.len());
+            state += &format!(" {} {:?}", stat.len(), platform::file_times(&stat));
             file.bytes.release();
         }
         Ok(Self {

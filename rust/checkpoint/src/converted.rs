@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::fields::{Fields, SIZE, bad_key};
-use crate::source::{MappedFile, Source};
+use crate::source::{MappedFile, Source, is_file_name};
 use crate::{Error, Result, hf};
 
 pub const MANIFEST: &str = "citric.json";
@@ -24,7 +24,7 @@ pub fn open(path: &Path) -> Result<Source> {
     let folder = path.parent().unwrap_or(Path::new(""));
     let file = |name: &String| {
         let checksum = checksums.value(name).and_then(|value| value.as_u64()?.try_into().ok());
-        if name.contains('/') || checksum.is_none() {
+        if !is_file_name(name) || checksum.is_none() {
             return Err(bad_key("crc32", name, "a file in the same folder, with its checksum"));
         }
         Ok(MappedFile { crc32: checksum, ..MappedFile::open_part(&folder.join(name))? })

@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::io;
 use std::ops::{Deref, Range};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{Mmap, UncheckedAdvice};
+use citric_pool::platform;
+use memmap2::Mmap;
 
 /// A fault maps its neighbours too, as far as one huge page.
 const FAULT_REACH: usize = 2 << 20;
@@ -49,17 +49,14 @@ impl Bytes {
     pub fn release(&self) {
         let start = self.range.start / FAULT_REACH * FAULT_REACH;
         let end = self.range.end.next_multiple_of(FAULT_REACH).min(self.map.len());
-        // SAFETY: the mapping is shared, read-only and backed by a file, so dropped pages return
-        // with the same contents. A refusal only leaves them resident.
-        let _ = unsafe {
-            self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start)
-        };
+        // SAFETY: `Mmap::map` made a shared mapping of a file.
+        unsafe { platform::release_mapped(&self.map, start..end) };
     }
 
     /// Copies bytes from the file itself, which maps no page.
     pub fn read(&self, start: usize, out: &mut [u8]) -> io::Result<()> {
         assert!(start + out.len() <= self.range.len());
-        self.file.read_exact_at(out, (self.range.start + start) as u64)
+        platform::read_at(&self.file, (self.range.start + start) as u64, out)
     }
 }
 

@@ -13,8 +13,8 @@ use crate::mapping::Bytes;
 use crate::source::{self, Entries, Entry, MappedFile};
 use crate::{Error, Result};
 
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Parsed JSON takes many times its bytes. A model of a hundred layers needs under 1 MB.
+const MAX_HEADER_BYTES: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Declaration {
@@ -39,8 +39,11 @@ pub fn read(file: &Bytes) -> Result<Header> {
     let cut = || Error::Damaged("it ends within its header".into());
     let (len, rest) = file.split_first_chunk().ok_or_else(cut)?;
     let len = u64::from_le_bytes(*len);
-    if len > MAX_HEADER_BYTES || rest.first().is_some_and(|&byte| byte != b'{') {
+    if len > u32::MAX.into() || rest.first().is_some_and(|&byte| byte != b'{') {
         return Err(Error::NotAModel("the file is neither safetensors nor GGUF".into()));
+    }
+    if len > MAX_HEADER_BYTES {
+        return Err(Error::unsupported("a header of over 16 MiB", "split the file"));
     }
     let json = rest.get(..len as usize).ok_or_else(cut)?;
     let data_start = size_of::<u64>() + json.len();

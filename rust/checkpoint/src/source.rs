@@ -44,6 +44,11 @@ impl MappedFile {
     }
 }
 
+/// Whether `name` stays within the folder that it is joined to.
+pub fn is_file_name(name: &str) -> bool {
+    Path::new(name).file_name().is_some_and(|last| last == name)
+}
+
 pub type Entries = BTreeMap<String, Entry>;
 
 /// A tensor as a file's header declares it.

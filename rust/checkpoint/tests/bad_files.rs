@@ -139,6 +139,22 @@ fn a_gguf_file_cut_or_changed_at_any_byte() {
 }
 
 #[test]
+fn a_gguf_file_that_breaks_the_specification() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    let (sound, header_bytes) = gguf();
+    let key = sound.windows(17).position(|key| key == b"llama.block_count").unwrap();
+    for (at, bytes, cause) in
+        [(key, &b"general.alignment"[..], "twice"), (header_bytes - 8, &[1], "not aligned")]
+    {
+        let mut file = sound.clone();
+        file[at..][..bytes.len()].copy_from_slice(bytes);
+        fs::write(&path, file).unwrap();
+        assert!(Checkpoint::open(&path).unwrap_err().to_string().contains(cause));
+    }
+}
+
+#[test]
 fn a_safetensors_file_cut_or_changed_at_any_byte() {
     survives_damage("model.safetensors", safetensors());
 }
@@ -167,4 +183,18 @@ fn a_config_with_nonsense_under_any_key() {
             }
         }
     });
+}
+
+#[test]
+fn json_past_the_limits_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.safetensors");
+    let refusal = || Checkpoint::open(&path).unwrap_err().to_string();
+    fs::write(&path, safetensors().0).unwrap();
+    for (value, cause) in [("[".repeat(200), "recursion"), (" ".repeat(4 << 20), "4 MiB")] {
+        fs::write(folder.path().join("config.json"), format!("{{\"a\": {value}")).unwrap();
+        assert!(refusal().contains(cause), "{}", refusal());
+    }
+    fs::write(&path, [&(17_u64 << 20).to_le_bytes()[..], b"{"].concat()).unwrap();
+    assert!(refusal().contains("16 MiB"));
 }

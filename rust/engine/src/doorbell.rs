@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
@@ -52,8 +51,9 @@ impl Doorbell {
 }
 
 /// The descriptor is readable while keys are pending.
-impl AsRawFd for Doorbell {
-    fn as_raw_fd(&self) -> RawFd {
+#[cfg(unix)]
+impl std::os::fd::AsRawFd for Doorbell {
+    fn as_raw_fd(&self) -> std::os::fd::RawFd {
         self.pipe.0.as_raw_fd()
     }
 }

@@ -5,7 +5,7 @@
 
 mod barrier;
 mod memory;
-mod platform;
+pub mod platform;
 mod split;
 mod team;
 
@@ -50,7 +50,7 @@ impl Pool {
             .start_handler(move |worker| {
                 // With more workers than CPUs the system's scheduler balances better than we can.
                 if threads <= cpus.len() {
-                    core_affinity::set_for_current(core_affinity::CoreId { id: cpus[worker] });
+                    platform::pin_to(cpus[worker]);
                 }
             })
             .build()?;

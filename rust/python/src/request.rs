@@ -1,6 +1,5 @@
 //! Reading replies.
 
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use citric_engine::{Finish, Logprobs, Pending};
@@ -123,8 +122,9 @@ impl Doorbell {
             .map_err(|error| machine_error(format!("cannot open a pipe to wait on: {error}")))
     }
 
-    fn fileno(&self) -> RawFd {
-        self.0.as_raw_fd()
+    #[cfg(unix)]
+    fn fileno(&self) -> i32 {
+        std::os::fd::AsRawFd::as_raw_fd(&*self.0)
     }
 
     #[pyo3(signature = (timeout=None))]

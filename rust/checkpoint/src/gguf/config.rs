@@ -258,6 +258,9 @@ fn global_frequencies(
     entries: &mut Entries,
     head_dim: usize,
 ) -> Result<Vec<f32>> {
+    if fields.or("rope.scaling.attn_factor", NUMBER, 1.0)? != 1.0 {
+        fields.refuse(&[("rope.scaling.attn_factor", "a factor on RoPE's magnitude")])?;
+    }
     let mut frequencies =
         rope::plain(fields.or("rope.freq_base", POSITIVE, family.theta)?, head_dim);
     match fields.or("rope.scaling.type", TEXT, "linear".into())?.as_str() {

@@ -50,12 +50,18 @@ pub fn read(file: &Bytes) -> Result<Header> {
     let mut metadata = Metadata::new();
     for _ in 0..key_count {
         let (key, kind) = (reader.string()?, reader.u32()?);
+        if metadata.contains_key(&key) {
+            return Err(reader.damaged(&format!("has the key `{key}` twice")));
+        }
         metadata.insert(key, reader.value(kind, 0)?);
     }
     reader.section = "list of tensors";
     let mut declared = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>>>()?;
 
     let alignment = Fields::new(&metadata, "").or("general.alignment", SIZE, 32)?;
+    if let Some(tensor) = declared.iter().find(|tensor| !tensor.offset.is_multiple_of(alignment)) {
+        return Err(Error::Damaged(format!("tensor `{}` is not aligned", tensor.name)));
+    }
     let start = (bytes.len() - reader.rest.len()).next_multiple_of(alignment).min(file.len());
     let data = file.slice(start, file.len() - start).expect("the start is within the file");
     settle_q2_0(&mut declared, data.len());

@@ -9,10 +9,13 @@ use std::path::Path;
 
 use crate::fields::{Fields, TEXT, TOKENS, bad_key};
 use crate::mapping::Bytes;
-use crate::source::{Entries, MappedFile, Source};
+use crate::source::{Entries, MappedFile, Source, is_file_name};
 use crate::{Error, Metadata, Result, safetensors};
 
 pub const INDEX: &str = "model.safetensors.index.json";
+
+/// Parsed JSON takes many times its bytes. The index of a hundred layers has 0.2 MB.
+const MAX_JSON_BYTES: usize = 4 << 20;
 
 /// Citric's file comes with no config. It holds Gemma 3 1B.
 const CITRIC_CONFIG: &str = r#"{
@@ -70,7 +73,7 @@ fn parts(index: &Path) -> Result<BTreeSet<String>> {
         let map = Fields::new(&json, "").object("weight_map")?;
         let map = map.ok_or_else(|| Error::MissingKey("weight_map".into()))?;
         let part = |tensor: &String| match map.required(tensor, TEXT)? {
-            name if name.contains('/') => Err(bad_key(tensor, name, "a file in the same folder")),
+            name if !is_file_name(&name) => Err(bad_key(tensor, name, "a file in the same folder")),
             name => Ok(name),
         };
         map.keys().map(part).collect::<Result<_>>()
@@ -80,6 +83,10 @@ fn parts(index: &Path) -> Result<BTreeSet<String>> {
 
 pub fn read_json(path: &Path) -> Result<Option<Metadata>> {
     match Bytes::map(path) {
+        Ok(bytes) if bytes.len() > MAX_JSON_BYTES => {
+            Err(Error::unsupported("a JSON file of over 4 MiB", "check that it is the model's")
+                .at(path))
+        }
         Ok(bytes) => serde_json::from_slice(&bytes)
             .map(Some)
             .map_err(|cause| Error::Damaged(format!("it is not a JSON object: {cause}")).at(path)),

@@ -1,14 +1,13 @@
-//! What the operating system says about cores and memory. Only Linux says all of it.
+//! How many workers to start, and where.
 
 use std::fs::read_to_string;
-use std::path::{Path, PathBuf};
 
 /// The physical cores that the affinity mask and the CPU quota allow.
 pub fn default_threads() -> usize {
     // The standard library reads the cgroup quota, but counts hardware threads.
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     match allowed_cores().len() {
-        0 => allowed,
+        0 => num_cpus::get_physical().min(allowed),
         cores => cores.min(allowed),
     }
 }
@@ -27,9 +26,11 @@ fn spread(mut cores: Vec<Vec<usize>>, current: usize) -> Vec<usize> {
     (0..siblings).flat_map(nth_of_each).collect()
 }
 
-/// The CPUs of the affinity mask, grouped by physical core.
+/// The CPUs of the affinity mask, grouped by physical core. Only Linux tells which are siblings,
+/// and without that, pinning could put two workers on one core.
 fn allowed_cores() -> Vec<Vec<usize>> {
-    let cpus = core_affinity::get_core_ids().unwrap_or_default();
+    let cpus = core_affinity::get_core_ids().filter(|_| cfg!(target_os = "linux"));
+    let cpus = cpus.unwrap_or_default();
     group_by_core(cpus.iter().map(|cpu| cpu.id), |cpu| {
         read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
             .ok()
@@ -51,74 +52,20 @@ fn group_by_core(
     cores.into_iter().map(|(_, cpus)| cpus).collect()
 }
 
-/// Bytes that this process could still use, under both the system's and its cgroups' limits.
-pub fn available_memory() -> Option<u64> {
-    let system = field(&read_to_string("/proc/meminfo").ok()?, "MemAvailable:")? * 1024;
-    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
-    Some(cgroup_room(Path::new("/sys/fs/cgroup"), &groups).map_or(system, |room| room.min(system)))
+/// Keeps this thread on `cpu`, if the system allows.
+pub(crate) fn pin_to(cpu: usize) {
+    core_affinity::set_for_current(core_affinity::CoreId { id: cpu });
 }
-
-/// The least room under any memory limit of the process's cgroups and their ancestors.
-fn cgroup_room(root: &Path, groups: &str) -> Option<u64> {
-    let room = |folder: PathBuf, limit: &str, used: &str| {
-        let limit: u64 = read_to_string(folder.join(limit)).ok()?.trim().parse().ok()?;
-        // File pages count toward the limit too, but the kernel gives them up on demand.
-        let used = field(&read_to_string(folder.join("memory.stat")).ok()?, used)?;
-        Some(limit.saturating_sub(used))
-    };
-    let rooms = groups.lines().filter_map(|line| {
-        let (mount, limit, used, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("", "memory.max", "anon", group),
-            [_, "memory", group] => ("memory", "memory.limit_in_bytes", "total_rss", group),
-            _ => return None,
-        };
-        let ancestors = Path::new(group.trim_start_matches('/')).ancestors();
-        ancestors.filter_map(|group| room(root.join(mount).join(group), limit, used)).min()
-    });
-    rooms.min()
-}
-
-/// The number after `key` in a table with a key and a number on each line.
-fn field(table: &str, key: &str) -> Option<u64> {
-    let mut lines = table.lines().map(str::split_whitespace);
-    lines.find_map(|mut words| if words.next()? == key { words.next()?.parse().ok() } else { None })
-}
-
-pub(crate) use calls::*;
 
 #[cfg(target_os = "linux")]
-mod calls {
-    pub fn current_cpu() -> usize {
-        // SAFETY: the call takes no arguments and touches no memory of ours.
-        usize::try_from(unsafe { libc::sched_getcpu() }).unwrap_or(0)
-    }
-
-    pub fn ask_for_huge_pages(map: &memmap2::MmapMut) {
-        // A kernel without them refuses, and small pages work too.
-        let _ = map.advise(memmap2::Advice::HugePage);
-    }
-
-    pub fn discard(bytes: &mut [u8]) {
-        // SAFETY: the call only reads a system constant.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let skipped = bytes.as_ptr().align_offset(page).min(bytes.len());
-        let whole = &mut bytes[skipped..];
-        // SAFETY: we alone hold these whole pages, and zeros are as valid as what they held.
-        unsafe {
-            libc::madvise(whole.as_mut_ptr().cast(), whole.len() / page * page, libc::MADV_DONTNEED)
-        };
-    }
+fn current_cpu() -> usize {
+    // SAFETY: the call takes no arguments and touches no memory of ours.
+    usize::try_from(unsafe { libc::sched_getcpu() }).unwrap_or(0)
 }
 
 #[cfg(not(target_os = "linux"))]
-mod calls {
-    pub fn current_cpu() -> usize {
-        0
-    }
-
-    pub fn ask_for_huge_pages(_: &memmap2::MmapMut) {}
-
-    pub fn discard(_: &mut [u8]) {}
+fn current_cpu() -> usize {
+    0
 }
 
 #[cfg(test)]
@@ -135,21 +82,5 @@ mod tests {
     #[test]
     fn cpus_of_unknown_topology_count_as_cores() {
         assert_eq!(group_by_core(4..6, |_| None), [[4], [5]]);
-    }
-
-    #[test]
-    fn the_tightest_cgroup_limit_wins() {
-        let root = tempfile::tempdir().unwrap();
-        for (group, limit, used) in
-            [("a", "1000\n", 700), ("a/b", "max\n", 5), ("a/b/c", "900", 100)]
-        {
-            let folder = root.path().join(group);
-            std::fs::create_dir_all(&folder).unwrap();
-            std::fs::write(folder.join("memory.max"), limit).unwrap();
-            std::fs::write(folder.join("memory.stat"), format!("anon_thp 1\nanon {used}\n"))
-                .unwrap();
-        }
-        assert_eq!(cgroup_room(root.path(), "0::/a/b/c\n"), Some(300));
-        assert_eq!(cgroup_room(root.path(), "0::/elsewhere\n"), None);
     }
 }

@@ -1,0 +1,17 @@
+//! All that differs between operating systems.
+//!
+//! | | Linux | Elsewhere |
+//! |---|---|---|
+//! | Workers | physical cores within the mask and the quota, pinned | physical cores, not pinned |
+//! | Free memory | the system's and the cgroups' | unknown |
+//! | Huge pages, and giving pages back | `madvise` | neither |
+
+mod cores;
+mod files;
+mod memory;
+
+pub use cores::default_threads;
+pub(crate) use cores::{cpus_by_preference, pin_to};
+pub use files::{file_times, read_at, release_mapped, write_at};
+pub use memory::available_memory;
+pub(crate) use memory::{ask_for_huge_pages, discard};
