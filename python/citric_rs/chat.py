@@ -3,12 +3,11 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
 
+from citric_rs import sandbox
 from citric_rs.errors import ModelError, RequestError
 from citric_rs.tokenizer import Tokenizer
 
@@ -31,12 +30,18 @@ def encode(
 
 def render(template: str, variables: Mapping[str, Any]) -> str:
     """Renders as `transformers` does. Templates come with downloads, so they run in a sandbox."""
-    defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+    defaults = {
+        "add_generation_prompt": True,
+        "tools": None,
+        "documents": None,
+        "raise_exception": _refuse,
+        "strftime_now": _strftime_now,
+    }
     try:
-        return _compile(template).render({**defaults, **variables})
+        return sandbox.render(template, {**defaults, **variables})
     except RequestError:
         raise
-    except (jinja2.TemplateSyntaxError, jinja2.TemplateRuntimeError) as error:
+    except (jinja2.TemplateSyntaxError, jinja2.TemplateRuntimeError, RecursionError) as error:
         raise ModelError(
             f"the chat template cannot be run: {error}. Load the model with another "
             "chat_template, or give the prompt as a string"
@@ -105,32 +110,9 @@ def _plain(value: Any, escape: Callable[[str], str]) -> Any:
     raise RequestError(f"a chat template takes only JSON values, not a {type(value).__name__}")
 
 
-class _GenerationTag(ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: parser.Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
-
-
 def _refuse(message: str) -> NoReturn:
     raise RequestError(f"the chat template refuses these messages: {message}")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML and sorts keys.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-@lru_cache(maxsize=16)
-def _compile(template: str) -> jinja2.Template:
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    return environment.from_string(template)
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

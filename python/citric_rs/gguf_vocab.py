@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from citric_rs.errors import ModelError
-from citric_rs.tokenizer import Tokenizer
+from citric_rs.tokenizer import Tokenizer, blaming
 
 
 class _Kind(IntEnum):
@@ -61,6 +61,9 @@ _LANDMARKS = {
     "smollm": {1: "<|im_start|>", 3: "<repo_name>", 16: "<empty_output>"},
 }
 
+# Finding merges takes the square of a token's length. Real tokens have up to 256 characters.
+_MOST_TOKEN_CHARS = 4096
+
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
@@ -72,19 +75,18 @@ def from_metadata(
     keys = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
     if keys.get("model", "none") in ("none", "no_vocab"):
         return None
-    try:
-        return _build(keys, pre_tokenizer, metadata.get("tokenizer.chat_template"))
-    except ModelError:
-        raise
-    except KeyError as error:
-        raise ModelError(f"the GGUF file lacks the key {prefix}{error.args[0]}") from error
-    except Exception as error:  # `tokenizers` raises no narrower class.
-        raise ModelError(f"the GGUF file's vocabulary is damaged: {error}") from error
+    with blaming("the GGUF file's vocabulary is damaged"):
+        try:
+            return _build(keys, pre_tokenizer, metadata.get("tokenizer.chat_template"))
+        except KeyError as error:
+            raise ModelError(f"the GGUF file lacks the key {prefix}{error.args[0]}") from error
 
 
 def _build(keys: Mapping[str, Any], pre_tokenizer: str | None, template: str | None) -> Tokenizer:
     model, tokens = keys["model"], keys["tokens"]
     kinds = keys.get("token_type") or [_Kind.NORMAL] * len(tokens)
+    if max(map(len, tokens), default=0) > _MOST_TOKEN_CHARS:
+        raise ValueError(f"a token has more than {_MOST_TOKEN_CHARS} characters")
     if model == "gpt2":
         splitter = _splitter(pre_tokenizer or keys.get("pre"), tokens)
         backend = _byte_level(tokens, _stored_merges(keys), splitter)

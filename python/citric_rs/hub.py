@@ -111,8 +111,14 @@ class _Remote:
     def download(self) -> Path:
         from huggingface_hub import HfApi, errors, hf_hub_download
 
+        revision = self.revision
+
         def fetch(name: str) -> Path:
-            return Path(hf_hub_download(self.repo, name, revision=self.revision))
+            nonlocal revision
+            file = Path(hf_hub_download(self.repo, name, revision=revision))
+            # A branch may move during a download, so the first file's commit serves for the rest.
+            revision = file.parents[name.count("/")].name
+            return file
 
         try:
             info = HfApi().model_info(
@@ -143,7 +149,7 @@ class _Remote:
         with suppress(OSError):
             revision = (root / "refs" / revision).read_text().strip()
         snapshot = root / "snapshots" / revision
-        names = {str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file()}
+        names = {it.relative_to(snapshot).as_posix() for it in snapshot.rglob("*") if it.is_file()}
         try:
             return self._entry(self._gather(names, snapshot.joinpath))
         except ModelError:
@@ -221,5 +227,5 @@ def _shards(index: Path) -> list[str]:
         return sorted(
             set(listing["crc32"] if index.name == MANIFEST else listing["weight_map"].values())
         )
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ModelError(f"{index} has no valid list of files; download it again") from error

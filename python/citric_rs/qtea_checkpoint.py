@@ -27,6 +27,9 @@ _TENSORS = {
 _LEAST_LIKENESS = 0.3
 _COMPARED_ROWS = 32
 
+# Tensors may share their bytes, but not so many that the copy fills the disk.
+_MOST_REUSE = 16
+
 
 def lay_over(model: Path, checkpoint: Path) -> _core.Checkpoint:
     base = _core.Checkpoint(model).float_tensors()
@@ -75,6 +78,9 @@ def _cached_copy(checkpoint: Path) -> Path:
         with zipfile.ZipFile(checkpoint) as archive:
             layers = torch_files.load(archive)["layers"]
             tensors = [tensor for name in layers for tensor in _tensors(name, layers[name])]
+            parts = (layer[key] for layer in layers.values() for key in _TENSORS)
+            if sum(part.member.file_size for part in parts) > _MOST_REUSE * stat.st_size:
+                raise ValueError("its tensors are far larger than the file")
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 for stale in set(folder.glob(f"qtea-{place}-*")) - {copy}:

@@ -1,9 +1,11 @@
 """Text to token ids, and token ids to bytes."""
 
+import bisect
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from citric_rs.errors import ModelError, RequestError
+from citric_rs.errors import CitricError, ModelError, RequestError
 
 # Put inside a control token's spelling, this keeps the token from being recognised. The tokenizer
 # drops it after looking for control tokens. Being random non-characters, it is in no real text.
@@ -26,6 +28,18 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHAR = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """`tokenizers` raises plain `Exception`, and its panics do not even derive from that."""
+    try:
+        yield
+    except BaseException as error:
+        is_failure = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+        if isinstance(error, CitricError) or not is_failure:
+            raise
+        raise ModelError(f"{culprit}: {error}; download the model again") from error
 
 
 class Tokenizer:
@@ -43,6 +57,8 @@ class Tokenizer:
 
         `named_tokens` are a template's variables: `bos_token`, `eos_token` and the like.
         """
+        if not isinstance(chat_template, str | None):
+            raise ModelError("the model's chat template is not a string; mend or remove it")
         backend.no_truncation()
         backend.no_padding()
         probe = backend.encode("a")
@@ -77,12 +93,13 @@ class Tokenizer:
             raise RequestError(
                 f"the text is not valid Unicode: character {error.start} is a lone surrogate"
             ) from None
-        if len(text) > _LONG_TEXT:  # Only the call for batches lets other threads run.
-            (encoding,) = self._backend.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
-        else:
-            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        with blaming("the model's tokenizer fails on this text"):
+            if len(text) > _LONG_TEXT:  # Only the call for batches lets other threads run.
+                (encoding,) = self._backend.encode_batch_fast(
+                    [text], add_special_tokens=add_special_tokens
+                )
+            else:
+                encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         if add_special_tokens and self.bos is not None and ids[:1] != [self.bos]:
             ids.insert(0, self.bos)
@@ -97,10 +114,14 @@ class Tokenizer:
         """Marks `text` so that none of it encodes to a control token, whatever follows it."""
         if not self._control:
             return text
-        whole, openings, longest = self._control_spellings
+        whole, spellings, longest = self._control_spellings
         end = len(text.rstrip())
         starts = {match.start() for match in whole.finditer(text)}
-        starts.update(i for i in range(max(end - longest, 0), end) if text[i:end] in openings)
+        for start in range(max(end - longest, 0), end):
+            # If any spelling goes on from here, the next in order does.
+            after = bisect.bisect(spellings, text[start:end])
+            if after < len(spellings) and spellings[after].startswith(text[start:end]):
+                starts.add(start)
         cuts = [0, *sorted(start + 1 for start in starts)]
         return _BREAK.join(text[a:b] for a, b in zip(cuts, [*cuts[1:], None], strict=True))
 
@@ -141,12 +162,11 @@ class Tokenizer:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
     @cached_property
-    def _control_spellings(self) -> tuple[re.Pattern[str], set[str], int]:
-        """A pattern that finds every start of one, their proper prefixes, and the most letters."""
-        spellings = self._control.values()
+    def _control_spellings(self) -> tuple[re.Pattern[str], list[str], int]:
+        """A pattern that finds every start of one, all of them in order, and the most letters."""
+        spellings = sorted(self._control.values())
         whole = re.compile(f"(?={'|'.join(map(re.escape, spellings))})")
-        openings = {spelling[:end] for spelling in spellings for end in range(1, len(spelling))}
-        return whole, openings, max(map(len, spellings))
+        return whole, spellings, max(map(len, spellings))
 
 
 def _drop_breaks(backend: tokenizers.Tokenizer, *, late: bool) -> None:
@@ -168,10 +188,8 @@ def from_folder(folder: Path, *, bos: int | None = None) -> Tokenizer | None:
     file = folder / "tokenizer.json"
     if not file.is_file():
         return None
-    try:
+    with blaming(f"cannot read {file}"):
         backend = tokenizers.Tokenizer.from_file(str(file))
-    except Exception as error:  # The library raises no narrower class.
-        raise ModelError(f"cannot read {file}: {error}") from error
 
     config = _read_json(folder / "special_tokens_map.json")
     config |= _read_json(folder / "tokenizer_config.json")
@@ -187,7 +205,8 @@ def from_folder(folder: Path, *, bos: int | None = None) -> Tokenizer | None:
     if isinstance(template, list):
         named = (entry for entry in template if isinstance(entry, dict))
         template = {entry.get("name"): entry.get("template") for entry in named}.get("default")
-    return Tokenizer(backend, bos=bos, named_tokens=named_tokens, chat_template=template)
+    with blaming(f"cannot use {file}"):
+        return Tokenizer(backend, bos=bos, named_tokens=named_tokens, chat_template=template)
 
 
 def _named_tokens(config: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
@@ -210,7 +229,7 @@ def _read_json(file: Path) -> dict[str, Any]:
     text = _read_text(file)
     try:
         value = {} if text is None else json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ModelError(f"{file} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise ModelError(f"{file} must hold a JSON object")

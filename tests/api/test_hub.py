@@ -130,6 +130,12 @@ def test_only_the_needed_files_are_downloaded(resolve, name, expected):
     assert files(resolve(name)) == expected
 
 
+def test_all_files_come_from_the_first_ones_commit(resolve, server):
+    resolve("own/plain")
+    revisions = [path.split("/")[4] for path in server.requests if "/resolve/" in path]
+    assert revisions[0] == "main" and set(revisions[2:]) == {COMMIT}
+
+
 def test_any_part_of_a_split_gguf_brings_all(resolve):
     first = resolve("own/quants:q/m-00002-of-00002.gguf")
     assert first.read_text() == "q/m-00001-of-00002.gguf"

@@ -148,3 +148,18 @@ def test_a_damaged_file_is_named(tmp_path, file):
     (scripted.write(tmp_path, ["x"]) / file).write_text("<html>")
     with pytest.raises(ModelError, match=file):
         tokenizer.from_folder(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAA"}},
+        {"model": {"type": "BPE", "vocab": {}, "merges": [], "unk_token": "absent"}},
+    ],
+    ids=["panics", "cannot encode"],
+)
+def test_a_tokenizer_that_the_library_fails_on_is_a_model_error(change, tmp_path):
+    file = scripted.write(tmp_path, ["x"]) / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(ModelError, match=r"tokenizer\.json"):
+        tokenizer.from_folder(tmp_path)

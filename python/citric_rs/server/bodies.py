@@ -11,8 +11,11 @@ MOST_CHOICES = 128
 MOST_ALTERNATIVES = 20
 MOST_STOPS = 64
 
-# These label a request, and ask nothing of the reply.
-_LABELS = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
+# These label a request or hint at how to hasten it, and ask nothing of the reply.
+_LABELS = (
+    *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
 
 
 class _Strict(BaseModel):

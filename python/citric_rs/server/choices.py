@@ -85,7 +85,8 @@ class ChatChoice:
             "content": [
                 entry(it.token_id, it.logprob) | {"top_logprobs": [entry(*pair) for pair in it.top]}
                 for it in logprobs
-            ]
+            ],
+            "refusal": None,
         }
 
 
