@@ -32,7 +32,9 @@ pub trait Panels<S: Simd>: Copy {
     /// Counts quads from the start of the unit.
     unsafe fn quad<const LIFTED: bool>(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W;
     unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2];
-    fn prefetch(self, s: S, panel: usize, unit: usize);
+
+    /// Prefetches one quad's share of what comes later. In bursts, Zen 4 drops prefetches.
+    fn prefetch(self, s: S, panel: usize, unit: usize, quad: usize);
 
     /// The same panels, for the tile of tokens after one that covered `blocks` blocks.
     #[inline(always)]
@@ -166,8 +168,10 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
     }
 
     #[inline(always)]
-    fn prefetch(self, s: S, panel: usize, unit: usize) {
-        for line in 0..Shape::<S, C, K>::UNIT_BYTES.div_ceil(64) {
+    fn prefetch(self, s: S, panel: usize, unit: usize, quad: usize) {
+        let lines = Shape::<S, C, K>::UNIT_BYTES.div_ceil(64);
+        let first_line = |quad: usize| (quad * lines).div_ceil(C::UNIT_BLOCKS * BLOCK_QUADS);
+        for line in first_line(quad)..first_line(quad + 1) {
             s.prefetch(self.unit(panel, unit).wrapping_add(PREFETCH + 64 * line));
         }
     }
@@ -231,7 +235,6 @@ impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
             for step in 0..blocks.div_ceil(C::UNIT_BLOCKS) {
                 let unit = first_unit + step;
                 for panel in 0..2 {
-                    panels.prefetch(s, panel, unit);
                     unroll!(place in [0, 1, 2, 3, 4] if < C::UNIT_BLOCKS, {
                         let block = step * C::UNIT_BLOCKS + place;
                         if block < blocks {
@@ -239,6 +242,7 @@ impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
                             unsafe {
                                 let mut quads = [s.splat_word(0); BLOCK_QUADS];
                                 unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+                                    panels.prefetch(s, panel, unit, place * BLOCK_QUADS + quad);
                                     quads[quad] = panels.quad::<false>(s, panel, unit, place * BLOCK_QUADS + quad);
                                 });
                                 for quad in 0..BLOCK_QUADS {
@@ -290,8 +294,10 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Unpacked<Packed<S, C, K>> {
     }
 
     #[inline(always)]
-    fn prefetch(self, s: S, panel: usize, block: usize) {
-        s.prefetch(self.upcoming.wrapping_add(panel * self.packed.stride + 64 * block));
+    fn prefetch(self, s: S, panel: usize, block: usize, quad: usize) {
+        if quad == 0 {
+            s.prefetch(self.upcoming.wrapping_add(panel * self.packed.stride + 64 * block));
+        }
     }
 
     #[inline(always)]

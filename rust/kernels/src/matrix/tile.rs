@@ -51,6 +51,7 @@ unsafe fn add_quad<S: Simd, P: Panels<S>, const V: usize, const T: usize, const 
 ) {
     let mut codes = [s.splat_word(0); V];
     for v in 0..V {
+        panels.prefetch(s, v, unit, place * BLOCK_QUADS + quad);
         // SAFETY: the caller vouches for the panels and the block.
         codes[v] = unsafe { panels.quad::<LIFTED>(s, v, unit, place * BLOCK_QUADS + quad) };
     }
@@ -84,9 +85,6 @@ impl Tile for Scaled {
         // SAFETY: the caller vouches for all that the loops below reach.
         enable!(s, unsafe {
             for unit in 0..operands.blocks.div_ceil(P::UNIT_BLOCKS) {
-                for v in 0..V {
-                    panels.prefetch(s, v, unit);
-                }
                 unroll!(place in [0, 1, 2, 3, 4] if < P::UNIT_BLOCKS, {
                     let block = unit * P::UNIT_BLOCKS + place;
                     if place > 0 && block >= operands.blocks {
@@ -184,9 +182,6 @@ impl Tile for Integer {
             while first < units {
                 let mut dots = [[[s.splat_word(0); V]; T]; 4];
                 for unit in first..units.min(first + run) {
-                    for v in 0..V {
-                        panels.prefetch(s, v, unit);
-                    }
                     unroll!(place in [0, 1, 2, 3, 4] if < P::UNIT_BLOCKS, {
                         let block = unit * P::UNIT_BLOCKS + place;
                         if place > 0 && block >= operands.blocks {
