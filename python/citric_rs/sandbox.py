@@ -73,7 +73,7 @@ _meter: ContextVar[_Meter] = ContextVar("meter")
 
 
 def _stop(reason: str) -> NoReturn:
-    raise sandbox.SecurityError(reason)
+    raise jinja2.exceptions.SecurityError(reason)
 
 
 def _size(value: Any, most: int) -> int:
