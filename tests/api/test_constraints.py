@@ -1,5 +1,6 @@
 """Replies that must fit a schema or a pattern."""
 
+import datetime
 import json
 import re
 from typing import Literal
@@ -52,6 +53,22 @@ def test_a_pydantic_model_serves_as_a_schema(smollm):
         sure: bool
 
     assert Verdict.model_validate_json(smollm.generate(ASK, json_schema=Verdict).text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "wanted"),
+    [
+        (datetime.date, "^2023-02-2[89]", "2023-02-28"),
+        (datetime.date, "^(1900|2000)-02-29", "2000-02-29"),
+        (datetime.date, "^000[01]-12-31", "0001-12-31"),
+        (datetime.datetime, "^2024-02-29T23:59:(59|60)Z", "2024-02-29T23:59:59Z"),
+    ],
+)
+def test_dates_are_in_the_calendar(smollm, kind, start, wanted):
+    date = pydantic.TypeAdapter(kind).json_schema()
+    schema = {"$defs": {"const": date}, "allOf": [{"$ref": "#/$defs/const"}, {"pattern": start}]}
+    for reply in smollm.batch([ASK] * 12, json_schema=schema, temperature=50, top_k=0):
+        assert json.loads(reply.text) == wanted
 
 
 @pytest.mark.parametrize(
