@@ -101,12 +101,12 @@ def report(file: Path) -> None:
             cells = " | ".join(
                 f"{found[text]['perplexity']:.2f} | {ratios[text]:.3f}" for text in TEXTS
             )
-            wiki = found[TEXTS[0]]
+            wiki, decode = found[TEXTS[0]], found.get("decode")
             click.echo(
                 f"| | {label} | {found['bits']:.2f} | {cells} | {wiki['kl']:.3f} "
-                f"| {wiki['top_agreement']:.1%} | {found['decode']:.0f} |"
+                f"| {wiki['top_agreement']:.1%} | {round(decode) if decode else ''} |"
             )
-            for panel, x in ((by_bits, found["bits"]), (by_speed, found["decode"])):
+            for panel, x in ((by_bits, found["bits"]), (by_speed, decode))[: 2 if decode else 1]:
                 panel.scatter(x, wiki["kl"], color=f"C{colour}", label=None if index else name)
                 panel.annotate(
                     label, (x, wiki["kl"]), xytext=(5, 2), textcoords="offset points", fontsize=7

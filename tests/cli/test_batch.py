@@ -35,7 +35,7 @@ def answer(citric, model, tmp_path):
 def test_rows_keep_their_order_fields_and_own_parameters(answer):
     rows = [
         {"id": 1, "prompt": "a", "text": "mine"},
-        {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "tags": ["é"]},
+        {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1.0, "tags": ["é"]},
         {"prompt": "a", "regex": "li(me)+?s", "max_tokens": 2},
     ]
     first, second, third = answer(lines(rows).encode(), "--stop", "z")
@@ -60,11 +60,12 @@ def test_a_bad_row_gets_its_line_number_and_the_rest_go_on(answer):
         {"prompt": "a" * 5000},
         {"messages": "hi"},
         {"prompt": 3},
+        "[",
     ]
     *bad, good = answer(lines(rows).encode() + b'{"prompt": "\xff"}\n{"prompt": "a"}')
-    assert [record["line"] for record in bad] == [1, 3, 4, 5, 6, 7, 8, 9]
+    assert [record["line"] for record in bad] == [1, 3, 4, 5, 6, 7, 8, 9, 10]
     assert bad[2]["id"] == 4 and "top_p" in bad[3]["error"] and "context" in bad[4]["error"]
-    assert good["text"] == "xyz"
+    assert "JSON array" in bad[7]["error"] and good["text"] == "xyz"
 
 
 @pytest.mark.parametrize("name", ["in.jsonl", "in.txt", "in"])

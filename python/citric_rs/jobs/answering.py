@@ -46,8 +46,9 @@ class Job:
     async def _record(self, llm: LLM, row: Row) -> Record:
         if row.problem is not None:
             return row.failure(row.problem)
-        own = {
-            key: value
+        # A table with gaps in a column of integers is saved with 3.0 for 3.
+        own: Record = {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
             for key, value in row.fields.items()
             if key in _PARAMETERS and value is not None
         }

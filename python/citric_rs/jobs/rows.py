@@ -58,6 +58,8 @@ def read(path: Path) -> Iterator[Row]:
 
 
 def _parse(text: str) -> tuple[Record, str | None]:
+    if text.strip() in ("[", "{"):
+        return {}, "a row must be on one line; `jq -c '.[]'` turns a JSON array into JSON Lines"
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
