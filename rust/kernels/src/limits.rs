@@ -9,6 +9,10 @@ use crate::elementwise::lanes;
 /// Reading several places at once keeps more requests to memory in flight.
 const STREAMS: usize = 4;
 
+fn read_ahead<S: Simd>(_: S) -> usize {
+    S::READ_AHEAD
+}
+
 impl Isa {
     /// Reads `bytes` as fast as possible, and returns how many were read.
     pub fn read_memory(self, bytes: &[u8]) -> usize {
@@ -20,7 +24,7 @@ impl Isa {
             for line in 0..lines {
                 for stream in 0..STREAMS {
                     let at = bytes.as_ptr().wrapping_add((stream * lines + line) * 64);
-                    s.prefetch(at.wrapping_add(768));
+                    s.prefetch_weights(at.wrapping_add(read_ahead(s)));
                     for offset in (0..64).step_by(4 * lanes(s)) {
                         // SAFETY: all lines of all streams lie in `bytes`, as asserted.
                         seen = s.or(seen, unsafe { s.load_words(at.add(offset)) });

@@ -110,7 +110,7 @@ fn add_band<S: Simd, const Q: usize>(
     stride: usize,
 ) {
     const MOST_VECTORS: usize = 4;
-    const PREFETCH: usize = 1024;
+    const PREFETCH: usize = 2048;
     let (vectors, vector_bytes) = (BAND / 4 / S::LANES, 4 * S::LANES);
     let (scales, lines) = band.split_at(SCALE_BYTES);
     let (nibbles, bytes, halves) =

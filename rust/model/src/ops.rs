@@ -14,9 +14,6 @@ use crate::rows::{Rounded, Rows};
 /// for their inputs to stay in the L2 cache. A multiple of every register tile.
 const TILE_TOKENS: usize = 128;
 
-/// Enough for workers of unequal speed to finish together.
-const TILES_PER_WORKER: usize = 24;
-
 /// What one worker needs to multiply.
 #[derive(Default)]
 pub struct Workspace {
@@ -51,17 +48,13 @@ pub fn fill_strips(
     let (tokens, width) = (out.len(), out.width());
     let even_share =
         tokens.div_ceil(tokens.div_ceil(TILE_TOKENS).max(1)).next_multiple_of(8).max(1);
-    // For one token a strip is half a microsecond's work, too little to claim alone.
-    let strips = (width / STRIP / (TILES_PER_WORKER * team.threads() * tokens.max(1))).max(1);
-    team.for_each_tile(out.values(), width, [even_share, strips * STRIP], |mut tile, worker| {
-        let (mut workspace, cols) = (workspaces.get(worker), tile.cols());
-        for first in (0..cols.len()).step_by(STRIP) {
-            let sums = compute(&mut workspace, (cols.start + first) / STRIP, tile.rows());
-            for (token, sums) in tile.rows().zip(sums) {
-                match &mut tile.row(token)[first..] {
-                    row if row.len() >= STRIP => row[..STRIP].copy_from_slice(sums),
-                    row => row.copy_from_slice(&sums[..row.len()]),
-                }
+    team.for_each_tile(out.values(), width, [even_share, STRIP], |mut tile, worker| {
+        let mut workspace = workspaces.get(worker);
+        let sums = compute(&mut workspace, tile.cols().start / STRIP, tile.rows());
+        for (token, sums) in tile.rows().zip(sums) {
+            match tile.row(token) {
+                row if row.len() == STRIP => row.copy_from_slice(sums),
+                row => row.copy_from_slice(&sums[..row.len()]),
             }
         }
     });

@@ -35,6 +35,9 @@ pub trait Simd: Copy {
     /// Tokens in the register tile of a matrix product.
     const TILE_TOKENS: usize;
 
+    /// How far ahead of its reads a stream of weights is prefetched, in bytes. Tuned on Zen 3.
+    const READ_AHEAD: usize = 768;
+
     /// A float in each lane.
     type F: Copy;
     /// A word in each lane: an integer, or four bytes.
@@ -48,6 +51,12 @@ pub trait Simd: Copy {
 
     /// Hints that the cache line will be read. Any address will do.
     fn prefetch(self, address: *const u8);
+
+    /// Prefetches what is [`Self::READ_AHEAD`] bytes or more away.
+    #[inline(always)]
+    fn prefetch_weights(self, address: *const u8) {
+        self.prefetch(address)
+    }
 
     unsafe fn load(self, from: *const f32) -> Self::F;
     unsafe fn load_f16(self, from: *const f16) -> Self::F;

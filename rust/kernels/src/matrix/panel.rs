@@ -14,9 +14,6 @@ use super::codes::{BLOCK_QUADS, Codes};
 use super::scales::{Lane, Rule, Scales};
 use crate::arch::Simd;
 
-/// How far ahead of its reads each panel's stream is prefetched, in bytes.
-const PREFETCH: usize = 768;
-
 /// Neighbouring panels, as the tile kernels read them.
 ///
 /// The `unsafe` methods need a panel and a block that exist. A block is given as a unit and a
@@ -33,7 +30,7 @@ pub trait Panels<S: Simd>: Copy {
     unsafe fn quad<const LIFTED: bool>(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W;
     unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2];
 
-    /// Prefetches one quad's share of what comes later. In bursts, Zen 4 drops prefetches.
+    /// Prefetches one quad's share of what comes later. Bursts are a tenth slower on Zen 4.
     fn prefetch(self, s: S, panel: usize, unit: usize, quad: usize);
 
     /// The same panels, for the tile of tokens after one that covered `blocks` blocks.
@@ -172,7 +169,7 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
         let lines = Shape::<S, C, K>::UNIT_BYTES.div_ceil(64);
         let first_line = |quad: usize| (quad * lines).div_ceil(C::UNIT_BLOCKS * BLOCK_QUADS);
         for line in first_line(quad)..first_line(quad + 1) {
-            s.prefetch(self.unit(panel, unit).wrapping_add(PREFETCH + 64 * line));
+            s.prefetch_weights(self.unit(panel, unit).wrapping_add(S::READ_AHEAD + 64 * line));
         }
     }
 }
@@ -296,7 +293,7 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Unpacked<Packed<S, C, K>> {
     #[inline(always)]
     fn prefetch(self, s: S, panel: usize, block: usize, quad: usize) {
         if quad == 0 {
-            s.prefetch(self.upcoming.wrapping_add(panel * self.packed.stride + 64 * block));
+            s.prefetch_weights(self.upcoming.wrapping_add(panel * self.packed.stride + 64 * block));
         }
     }
 
