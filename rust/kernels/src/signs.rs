@@ -133,8 +133,9 @@ fn add_band<S: Simd, const Q: usize>(
                 indices[v] = s.and(s.shift_right(signs, 4 * (quad as u32 % 2)), nibbles);
             }
             for q in 0..Q {
+                let four = &tables[q][block].as_chunks().0[quad / 4];
                 for v in 0..vectors {
-                    entries[q][v] = s.add_entries(entries[q][v], &tables[q][block][quad], indices[v]);
+                    entries[q][v] = s.add_entries(entries[q][v], four, quad % 4, indices[v]);
                 }
             }
         });

@@ -98,9 +98,15 @@ pub trait Simd: Copy {
     fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
     fn to_float(self, x: Self::W) -> Self::F;
 
-    /// Adds to each byte of `sums` the entry of `table` that the same byte of `indices` names.
-    /// Indices are below 16, and no sum may overflow.
-    fn add_entries(self, sums: Self::W, table: &[u8; 16], indices: Self::W) -> Self::W;
+    /// Adds to each byte of `sums` the entry of `tables[which]` that the same byte of `indices`
+    /// names. Indices are below 16, no sum may overflow, and `which` should be a constant.
+    fn add_entries(
+        self,
+        sums: Self::W,
+        tables: &[[u8; 16]; 4],
+        which: usize,
+        indices: Self::W,
+    ) -> Self::W;
 
     /// Adds to `sums` the dot product of each lane's four `codes`, all below 128, and signed `inputs`.
     fn dot(self, sums: Self::W, codes: Self::W, inputs: Self::W) -> Self::W;

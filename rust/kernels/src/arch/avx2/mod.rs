@@ -105,8 +105,8 @@ impl<D: Dot> Simd for Avx2<D> {
         fn add_words(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn to_float(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
 
-        fn add_entries(sums: __m256i, table: &[u8; 16], indices: __m256i) -> __m256i {
-            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+        fn add_entries(sums: __m256i, tables: &[[u8; 16]; 4], which: usize, indices: __m256i) -> __m256i {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(tables[which].as_ptr().cast()));
             pin(_mm256_add_epi8(sums, _mm256_shuffle_epi8(table, indices)))
         }
 

@@ -103,9 +103,10 @@ impl Simd for Avx512 {
         fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn to_float(x: __m512i) -> __m512 { _mm512_cvtepi32_ps(x) }
 
-        fn add_entries(sums: __m512i, table: &[u8; 16], indices: __m512i) -> __m512i {
-            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
-            _mm512_add_epi8(sums, _mm512_shuffle_epi8(table, indices))
+        // One load serves four tables. On Zen 4, broadcasting each costs as much as its look-up.
+        fn add_entries(sums: __m512i, tables: &[[u8; 16]; 4], which: usize, indices: __m512i) -> __m512i {
+            let places = _mm512_or_si512(indices, _mm512_set1_epi8(16 * which as i8));
+            _mm512_add_epi8(sums, _mm512_permutexvar_epi8(places, _mm512_loadu_si512(tables.as_ptr().cast())))
         }
 
         fn sub_sums(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }

@@ -125,8 +125,9 @@ impl Simd for Scalar {
     }
 
     #[inline]
-    fn add_entries(self, sums: W, table: &[u8; 16], indices: W) -> W {
-        let entries = |word: u32| word.to_le_bytes().map(|index| table[usize::from(index % 16)]);
+    fn add_entries(self, sums: W, tables: &[[u8; 16]; 4], which: usize, indices: W) -> W {
+        let entries =
+            |word: u32| word.to_le_bytes().map(|index| tables[which][usize::from(index % 16)]);
         self.add_words(sums, indices.map(|word| u32::from_le_bytes(entries(word))))
     }
 
