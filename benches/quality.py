@@ -16,6 +16,7 @@ from statistics import median
 from typing import Any
 
 import click
+import gguf
 
 import citric_rs
 from citric_rs.bench import measure as timing
@@ -24,6 +25,13 @@ from citric_rs.evaluate.scorers import open_scorer
 
 TEXTS = ("wikitext2", "c4")
 FLOATS = "floats"
+
+
+def gguf_bits(path: str) -> float:
+    """Of the decoder's matrices in the file, some of which the engine widens."""
+    tensors = gguf.GGUFReader(path).tensors
+    matrices = [it for it in tensors if it.name.startswith("blk.") and len(it.shape) == 2]
+    return 8 * sum(it.n_bytes for it in matrices) / sum(it.n_elements for it in matrices)
 
 
 @click.group(help=__doc__)
@@ -64,7 +72,10 @@ def measure(
             with open_scorer(model, weights="auto") as scorer:
                 found = perplexity.measure(scorer, cut, reference)
             record(FLOATS, **{text: {"perplexity": found.pop("against_perplexity")}})
-            record(label, bits=scorer.source.weights.summary()["bits_per_weight"], **{text: found})
+            bits = scorer.source.weights.summary()["bits_per_weight"]
+            record(
+                label, bits=gguf_bits(model) if model.endswith(".gguf") else bits, **{text: found}
+            )
     if only != "quality":
         with ExitStack() as stack:
             llms = [stack.enter_context(citric_rs.load(it, head="sketch")) for it in named.values()]
