@@ -119,8 +119,16 @@ def report(file: Path) -> None:
             )
             for panel, x in ((by_bits, found["bits"]), (by_speed, decode))[: 2 if decode else 1]:
                 panel.scatter(x, wiki["kl"], color=f"C{colour}", label=None if index else name)
+                # Neighbours' labels go to different corners.
+                corner = 5 if colour else -5, -8 if (index + colour) % 2 else 3
                 panel.annotate(
-                    label, (x, wiki["kl"]), xytext=(5, 2), textcoords="offset points", fontsize=7
+                    label,
+                    (x, wiki["kl"]),
+                    xytext=corner,
+                    textcoords="offset points",
+                    ha="left" if colour else "right",
+                    color=f"C{colour}",
+                    fontsize=7,
                 )
     by_bits.set(
         xlabel="stored bits a weight",
