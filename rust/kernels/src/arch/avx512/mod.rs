@@ -49,7 +49,7 @@ impl Simd for Avx512 {
 
     intrinsics! {
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-        // Far ahead and into the L2 cache, which decodes a tenth faster on Zen 4 than the default.
+        // Far ahead and into the L2 cache: 5 to 15% faster on Zen 4 than the default.
         fn prefetch_weights(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 
         unsafe fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }
