@@ -117,7 +117,9 @@ def report(file: Path) -> None:
                 f"| | {label} | {found['bits']:.2f} | {cells} | {wiki['kl']:.3f} "
                 f"| {wiki['top_agreement']:.1%} | {round(decode) if decode else ''} |"
             )
-            for panel, x in ((by_bits, found["bits"]), (by_speed, decode))[: 2 if decode else 1]:
+            for panel, x in ((by_bits, found["bits"]), (by_speed, decode)):
+                if x is None:
+                    continue
                 panel.scatter(x, wiki["kl"], color=f"C{colour}", label=None if index else name)
                 # Neighbours' labels go to different corners.
                 corner = 5 if colour else -5, -8 if (index + colour) % 2 else 3

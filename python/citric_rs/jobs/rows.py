@@ -58,11 +58,11 @@ def read(path: Path) -> Iterator[Row]:
 
 
 def _parse(text: str) -> tuple[Record, str | None]:
-    if text.strip() in ("[", "{"):
-        return {}, "a row must be on one line; `jq -c '.[]'` turns a JSON array into JSON Lines"
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
+        if text.strip() in ("[", "{"):
+            return {}, "a row must be on one line; `jq -c '.[]'` turns a JSON array into JSON Lines"
         return {}, f"the line is not JSON: {error}"
     if not isinstance(fields, dict):
         return {}, 'the line must be an object, like {"prompt": "..."}'
