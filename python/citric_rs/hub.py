@@ -28,13 +28,8 @@ _GGUF_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _INDEX = "model.safetensors.index.json"
 MANIFEST = "citric.json"
-_WEIGHTS = (
-    MANIFEST,
-    "model-trit5.safetensors",
-    "model-ternary.safetensors",
-    "model.safetensors",
-    _INDEX,
-)
+CITRIC_WEIGHTS = ("model-trit5.safetensors", "model-ternary.safetensors")
+_WEIGHTS = (MANIFEST, *CITRIC_WEIGHTS, "model.safetensors", _INDEX)
 SIDE_FILES = (
     "config.json",
     "generation_config.json",

@@ -39,11 +39,18 @@ class LLM:
         tokenizer: Tokenizer | None,
         chat_template: str | None,
         stop_tokens: Sequence[int],
+        *,
+        is_base_model: bool = False,
+        recommended_sampling: Mapping[str, Any] | None = None,
     ) -> None:
         self.engine = engine
         self.info = Info(**engine.info())
         self.chat_template = chat_template
         self.stop_tokens = tuple(stop_tokens)
+        self.is_chat_model = chat_template is not None and not is_base_model
+        """False for a model that continues text, even if it borrows a template for messages."""
+        self.recommended_sampling = dict(recommended_sampling or {})
+        """The parameters that the model's files recommend. No call applies them by itself."""
         self._tokenizer = tokenizer
         self._capacity = engine.capacity()
 

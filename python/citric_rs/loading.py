@@ -74,7 +74,7 @@ def load(
 
 
 def _start(source: Source, options: dict[str, Any], chat_template: str | None) -> LLM:
-    config = source.weights.config()
+    config, sampling = source.weights.config(), source.recommended_sampling()
 
     # The engine loads without the GIL, which leaves it to the tokenizer.
     with ThreadPoolExecutor(1, "citric-tokenizer") as executor, progress.bars() as report:
@@ -97,7 +97,14 @@ def _start(source: Source, options: dict[str, Any], chat_template: str | None) -
         except BaseException:
             engine.close()
             raise
-    return LLM(engine, tokenizer, chat_template or template, config["stop_tokens"])
+    return LLM(
+        engine,
+        tokenizer,
+        chat_template or template,
+        config["stop_tokens"],
+        is_base_model=not chat_template and source.is_base_model(tokenizer, template),
+        recommended_sampling=sampling,
+    )
 
 
 def _return_freed_memory() -> None:

@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from citric_rs import _core, hub, templates
+from citric_rs import _core, hub, recommended, side_files, templates
 from citric_rs.errors import ModelError
 
 if TYPE_CHECKING:
@@ -60,6 +60,27 @@ class Source:
         if found is None:
             return None, None
         return found, templates.choose(found, (metadata or {}).get("general.architecture", ""))
+
+    def is_base_model(self, tokenizer: Tokenizer | None, template: str | None) -> bool:
+        """Whether the files show that the model was not trained to chat.
+
+        The arguments are what `read_tokenizer` gave.
+        """
+        if tokenizer is None or template is None:
+            return True
+        if tokenizer.chat_template or template == templates.BITNET_2B4T:
+            return False
+        if self.weights.metadata() is not None:
+            return True
+        # Citric's own models are chat models, which it downloads without the tokenizer's config.
+        is_citric = any((self.folder / name).is_file() for name in hub.CITRIC_WEIGHTS)
+        return (self.folder / "tokenizer_config.json").is_file() and not is_citric
+
+    def recommended_sampling(self) -> dict[str, Any]:
+        if (metadata := self.weights.metadata()) is not None:
+            return recommended.from_gguf(metadata)
+        config = side_files.read_json(self.folder / "generation_config.json")
+        return recommended.from_generation_config(config)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

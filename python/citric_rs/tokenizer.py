@@ -1,7 +1,6 @@
 """Text to token ids, and token ids to bytes."""
 
 import bisect
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from citric_rs.errors import CitricError, ModelError, RequestError
+from citric_rs.side_files import read_json, read_text
 
 # Put inside a control token's spelling, this keeps the token from being recognised. The tokenizer
 # drops it after looking for control tokens. Being random non-characters, it is in no real text.
@@ -191,15 +191,15 @@ def from_folder(folder: Path, *, bos: int | None = None) -> Tokenizer | None:
     with blaming(f"cannot read {file}"):
         backend = tokenizers.Tokenizer.from_file(str(file))
 
-    config = _read_json(folder / "special_tokens_map.json")
-    config |= _read_json(folder / "tokenizer_config.json")
+    config = read_json(folder / "special_tokens_map.json")
+    config |= read_json(folder / "tokenizer_config.json")
     named_tokens = dict(_named_tokens(config))
     if bos is None and config.get("add_bos_token") and "bos_token" in named_tokens:
         bos = backend.token_to_id(named_tokens["bos_token"])
 
     template = (
-        _read_text(folder / "chat_template.jinja")
-        or _read_json(folder / "chat_template.json").get("chat_template")
+        read_text(folder / "chat_template.jinja")
+        or read_json(folder / "chat_template.json").get("chat_template")
         or config.get("chat_template")
     )
     if isinstance(template, list):
@@ -214,23 +214,3 @@ def _named_tokens(config: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
         token = value.get("content") if isinstance(value, dict) else value
         if name.endswith("_token") and isinstance(token, str):
             yield name, token
-
-
-def _read_text(file: Path) -> str | None:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {file}: {error}") from error
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    text = _read_text(file)
-    try:
-        value = {} if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{file} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ModelError(f"{file} must hold a JSON object")
-    return value
