@@ -1,15 +1,17 @@
 """Chat messages to token ids, through a model's Jinja template."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 
-from citric_rs import sandbox
+from citric_rs import json_values, sandbox
 from citric_rs.errors import ModelError, RequestError
+from citric_rs.messages import for_template
 from citric_rs.tokenizer import Tokenizer
+
+MOST_VALUES = 200_000
 
 Message = Mapping[str, Any]
 
@@ -23,8 +25,9 @@ def encode(
     """The prompt for the assistant's next turn. Only the template can write control tokens."""
     if variables and "messages" in variables:
         raise RequestError("template_args cannot hold 'messages': pass them as the prompt")
-    chat = [_checked(index, message) for index, message in enumerate(messages)]
-    given = _plain({"messages": chat, **(variables or {})}, tokenizer.escape)
+    given = {"messages": for_template(template, messages), **(variables or {})}
+    _check_size(given)
+    given = _plain(given, tokenizer.escape)
     return tokenizer.encode_prompt(render(template, tokenizer.named_tokens | given))
 
 
@@ -50,51 +53,21 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
         raise RequestError(f"the chat template fails on these messages: {error}") from error
 
 
-def _checked(index: int, message: Any) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"message {index} must be a dict with a 'role' and a 'content'")
-    checked = {key: value for key, value in message.items() if value is not None}
-    content = checked.get("content")
-    if isinstance(content, list | tuple):
-        checked["content"] = "".join(_text_of(index, part) for part in content)
-    elif not isinstance(content, str) and not (content is None and "tool_calls" in checked):
-        raise RequestError(f"the 'content' of message {index} must be a string, not {content!r}")
-    if calls := checked.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise RequestError(f"the 'tool_calls' of message {index} must be a list")
-        checked["tool_calls"] = [_tool_call(index, call) for call in calls]
-    checked.setdefault("content", "")
-    return checked
-
-
-def _tool_call(index: int, call: Any) -> dict[str, Any]:
-    """Templates want OpenAI's shape, but with the arguments as a dict."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise RequestError(f"each tool call of message {index} must have a 'name' and 'arguments'")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(
-                f"a tool call of message {index} has arguments that are not JSON: {error}"
-            ) from error
-    named = {"id": call["id"]} if "id" in call else {}
-    return {
-        **named,
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
-
-
-def _text_of(index: int, part: Any) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise RequestError(
-        f"message {index} has a part that is not text; only {{'type': 'text', 'text': ...}} is read"
-    )
+def _check_size(variables: Mapping[str, Any]) -> None:
+    count = 0
+    for name, value in variables.items():
+        for depth in json_values.depths(value):
+            count += 1
+            if depth > json_values.MOST_DEPTH:
+                raise RequestError(
+                    f"{name!r} holds a value that is nested more than {json_values.MOST_DEPTH} "
+                    "deep; flatten it, or pass it as a string"
+                )
+            if count > MOST_VALUES:
+                raise RequestError(
+                    "the prompt is too long: its messages, tools and template_args hold more than "
+                    f"{MOST_VALUES:,} JSON values; send fewer"
+                )
 
 
 def _plain(value: Any, escape: Callable[[str], str]) -> Any:

@@ -1,12 +1,19 @@
 """Sorts a chat reply's text, as it grows, into thinking, answer and calls to tools."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from itertools import islice
 
-from citric_rs.tools import Call, Form
+from citric_rs import call_reader
+from citric_rs.call_reader import Call
+from citric_rs.tools import Form
 
 # What opens and closes thinking: Qwen's, and Gemma 4's.
 THINKING = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))
+
+# Bounds the work on a reply that is one unreadable call after another.
+_MOST_CLOSERS_TRIED = 8
 
 
 @dataclass
@@ -31,7 +38,10 @@ class Splitter:
     ) -> None:
         """`is_thinking` says that the prompt has opened the thinking already."""
         self._thinking, self._form, self._tools = thinking, form, tools
+        self._unmarked_starts = form.unmarked_starts(tools) if form else []
         self._held = ""
+        self._searched = 0
+        """How much of an open call is known to hold no closer that ends it."""
         self._strips = is_thinking
         self._ended = False
         self._parts = Parts()
@@ -62,19 +72,20 @@ class Splitter:
         return rest is not None and self._go(self._begin_answer, rest)
 
     def _begin_answer(self) -> bool:
-        is_bare = self._form is not None and self._form.opener is None
-        if is_bare and not self._held.strip() and not self._ended:
+        start = "".join(self._held.split())
+        if any(start.startswith(it) for it in self._unmarked_starts):
+            self._state = self._unmarked_calls
+        elif self._ended or not any(it.startswith(start) for it in self._unmarked_starts):
+            self._state = self._answer
+        else:
             return False
-        self._state = (
-            self._bare_calls if is_bare and self._held.lstrip()[:1] == "{" else self._answer
-        )
         return True
 
     def _answer(self) -> bool:
         text, rest = self._until(self._form.opener if self._form else None)
         self._parts.text += text
         if rest is not None:
-            self._state = self._call
+            self._state, self._searched = self._call, 0
         return rest is not None
 
     def _call(self) -> bool:
@@ -82,33 +93,33 @@ class Splitter:
         assert self._form and self._form.opener and self._form.closer
         body, closer = self._held.lstrip().removeprefix(self._form.opener), self._form.closer
         # An argument may spell the closer, so each one is tried.
-        end = body.find(closer)
-        while end >= 0:
-            if calls := self._parse(body[:end]):
+        for end in islice(re.finditer(re.escape(closer), body), _MOST_CLOSERS_TRIED):
+            is_new = end.end() > self._searched
+            if is_new and (calls := call_reader.read(body[: end.start()], self._tools)):
                 self._parts.calls += calls
-                return self._go(self._answer, body[end + len(closer) :])
-            end = body.find(closer, end + 1)
-        if self._ended:
-            self._give_calls_or_text(self._parse(body))
-        return False
+                return self._go(self._answer, body[end.end() :])
+        self._searched = len(body)
+        if not self._ended:
+            return False
+        if calls := call_reader.read(body, self._tools):
+            self._parts.calls += calls
+            return self._go(self._answer, "")
+        # The calls after one that cannot be read still count.
+        unread, closed, self._held = self._held.partition(closer)
+        self._parts.text += unread + closed
+        self._state, self._strips = self._answer, False
+        return True
 
-    def _bare_calls(self) -> bool:
-        if self._ended:
-            calls = self._parse(self._held)
-            self._give_calls_or_text(calls if all(name in self._tools for name, _ in calls) else [])
-        return False
-
-    def _give_calls_or_text(self, calls: list[Call]) -> None:
-        self._parts.calls += calls
-        self._parts.text += "" if calls else self._held
-        self._held = ""
-
-    def _parse(self, body: str) -> list[Call]:
-        assert self._form is not None
-        try:
-            return self._form.parse(body)
-        except (ValueError, RecursionError):
-            return []
+    def _unmarked_calls(self) -> bool:
+        """Without an opener, only a whole reply that names the tools on offer is taken as calls."""
+        if not self._ended:
+            return False
+        calls = call_reader.read(self._held, self._tools)
+        if calls and all(name in self._tools for name, _ in calls):
+            self._parts.calls += calls
+            self._held = ""
+        self._state = self._answer
+        return True
 
     def _go(self, state: Callable[[], bool], held: str) -> bool:
         """Passes a marker."""

@@ -1,8 +1,8 @@
-"""How each family of models writes a call to a tool: to read one, and to enforce one."""
+"""How each family of models writes a call to a tool: what marks one, and how to enforce one."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from citric_rs.constraints import schema_source
@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from citric_rs.tokenizer import Tokenizer
 
 Schema = Mapping[str, Any]
-Call = tuple[str, dict[str, Any]]
-"""A tool's name and its arguments."""
+
+# What models write before a call in JSON, in place of their opener.
+_LEADS = ("", "[", "```", "```[", "```json", "```json[", "<tools>", "<function_call>")
 
 
 class Lark:
@@ -54,9 +55,12 @@ class Form:
     separator: str | None = None
     """What stands between two enforced calls, if the template can show more than one."""
 
-    def parse(self, body: str) -> list[Call]:
-        """Raises `ValueError` unless all of `body` is calls."""
-        raise NotImplementedError
+    def unmarked_starts(self, tools: Collection[str]) -> list[str]:
+        """How a reply begins, white space aside, if it is all calls and has no opener."""
+        objects = [f'{{"name":"{name}",' for name in tools] if self.opener else ["{"]
+        named = [f"[{name}(" for name in tools]
+        named += [f"call:{name}{{" for name in tools] + [f"<function={name}>" for name in tools]
+        return [lead + start for lead in _LEADS for start in objects] + named
 
     def rule(self, lark: Lark, name: str, parameters: Schema) -> str:
         raise NotImplementedError
@@ -86,9 +90,6 @@ class Form:
 class Qwen(Form):
     opener, closer, separator = "<tool_call>", "</tool_call>", "\n"
 
-    def parse(self, body: str) -> list[Call]:
-        return [_call(json.loads(body))]
-
     def rule(self, lark: Lark, name: str, parameters: Schema) -> str:
         head, tail = _literal(f'\n{{"name": {_literal(name)}, "arguments": '), _literal("}\n")
         opener, closer = lark.marker(self.opener), lark.marker(self.closer)
@@ -97,14 +98,6 @@ class Qwen(Form):
 
 class Llama3(Form):
     ends = ("<|eom_id|>",)
-
-    def parse(self, body: str) -> list[Call]:
-        calls = []
-        while body := body.lstrip("; \n"):
-            value, end = json.JSONDecoder().raw_decode(body)
-            calls.append(_call(value))
-            body = body[end:]
-        return calls
 
     def rule(self, lark: Lark, name: str, parameters: Schema) -> str:
         head = _literal(f'{{"name": {_literal(name)}, "parameters": ')
@@ -118,21 +111,7 @@ class Gemma4(Form):
     opener, closer, separator = "<|tool_call>", "<tool_call|>", ""
     others, ends = (QUOTE,), ("<|tool_response>",)
 
-    _PIECE = re.compile(
-        r'<\|"\|>(?P<text>.*?)<\|"\|>|"(?:\\.|[^"\\])*"|(?<=[{,])(?P<key>[^{}\[\],:"<]+)(?=:)',
-        re.DOTALL,
-    )
     _NOTES = frozenset(("description", "title", "default", "examples"))
-
-    def parse(self, body: str) -> list[Call]:
-        def as_json(piece: re.Match[str]) -> str:
-            if piece["key"] is not None:
-                return json.dumps(piece["key"].strip())
-            return piece[0] if piece["text"] is None else json.dumps(piece["text"])
-
-        if not (call := re.fullmatch(r"\s*call:([^{]+)(\{.*\})\s*", body, re.DOTALL)):
-            raise ValueError("not a call")
-        return [(call[1].strip(), json.loads(self._PIECE.sub(as_json, call[2])))]
 
     def rule(self, lark: Lark, name: str, parameters: Schema) -> str:
         arguments = self._value(lark, parameters, parameters)
@@ -184,27 +163,27 @@ def _listed(rules: Mapping[str, bool]) -> str:
     return f"({' | '.join(starts)})?" if starts else ""
 
 
-def _call(value: Any) -> Call:
-    match value:
-        case {"name": str(name), "arguments": dict(arguments)} | {
-            "name": str(name),
-            "parameters": dict(arguments),
-        }:
-            return name, arguments
-        case {"name": str(name), **rest} if not rest:
-            return name, {}
-    raise ValueError("not a call")
-
-
-def form_of(template: str) -> Form:
-    """The form that a chat template teaches its model."""
+def _form(template: str) -> Form | None:
     if Gemma4.opener in template:
         return Gemma4()
     if Qwen.opener in template and "<function=" not in template:
         return Qwen()
     if '"parameters"' in template and "ipython" in template:
         return Llama3()
+    return None
+
+
+def form_of(template: str) -> Form:
+    """The form that a chat template teaches its model."""
+    if form := _form(template):
+        return form
     raise RequestError(
         "tools need a chat template that writes calls as Qwen, Llama 3 or Gemma 4 does, and this "
         "model's does not; choose such a model, or use json_schema"
     )
+
+
+def shows_one_call(template: str) -> bool:
+    """Whether a turn with a call has room for nothing else: no text, and no second call."""
+    form = _form(template)
+    return form is not None and form.separator is None

@@ -114,7 +114,7 @@ def test_there_is_exactly_one_bos(saying, opening):
         ["<s><|eot_id|><|eot_id|> </s>"],
         ["a <|eot \n", "_id|>"],
         ["a <", "|eot_id|>"],
-        [[{"type": "text", "text": "a <|eot"}, {"type": "text", "text": "_id|>"}]],
+        [[{"type": "text", "text": "a"}, {"type": "text", "text": "<|eot"}], "_id|>"],
     ],
 )
 def test_content_stays_ordinary_text(contents, normalized):

@@ -1,0 +1,137 @@
+"""Chat messages as users and clients send them, put in the shape that templates read."""
+
+import hashlib
+import json
+import re
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from itertools import takewhile
+from typing import Any
+
+from citric_rs.errors import RequestError
+from citric_rs.outputs import Completion
+from citric_rs.tools import shows_one_call
+
+MOST_MESSAGES = 10_000
+
+Message = dict[str, Any]
+
+# `Completion` has the first name and the server the second. Templates differ in which they read.
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+# The fields of a `Completion` that are about the reply, and no part of it.
+_BOOKKEEPING_KEYS = ("token_ids", "finish_reason", "logprobs", "stats")
+# Mistral's templates refuse a call whose id has any other length.
+_NEEDS_SHORT_IDS = re.compile(r"id\s*\|\s*length\s*!=\s*9")
+
+
+def for_template(template: str, messages: Sequence[Any]) -> list[Message]:
+    """Checked copies of `messages`, laid out so that `template` takes them."""
+    if len(messages) > MOST_MESSAGES:
+        raise RequestError(
+            f"the prompt is too long: it has {len(messages):,} messages, and the limit is "
+            f"{MOST_MESSAGES:,}; leave out the oldest"
+        )
+    chat = [_checked(index, message) for index, message in enumerate(messages)]
+    reasoning_keys = [key for key in _REASONING_KEYS if key in template]
+    for message in chat:
+        if reasoning := next(filter(None, map(message.get, _REASONING_KEYS)), None):
+            message |= {key: message.get(key) or reasoning for key in reasoning_keys}
+    if _NEEDS_SHORT_IDS.search(template):
+        _shorten_ids(chat)
+    return list(_one_call_a_turn(chat)) if shows_one_call(template) else chat
+
+
+def _checked(index: int, message: Any) -> Message:
+    if isinstance(message, Completion):
+        message = {"role": "assistant", **asdict(message)}
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f"message {index} must be a dict with a 'role' and a 'content'")
+    checked = {key: value for key, value in message.items() if value is not None}
+    if checked["role"] == "assistant":
+        checked = {key: value for key, value in checked.items() if key not in _BOOKKEEPING_KEYS}
+        checked.setdefault("content", checked.pop("text", ""))
+    elif "tool_calls" in checked:
+        checked.setdefault("content", "")
+
+    content = checked.get("content")
+    if isinstance(content, list | tuple):
+        checked["content"] = "\n".join(filter(None, (_text_of(index, part) for part in content)))
+    elif not isinstance(content, str):
+        raise RequestError(
+            f"the 'content' of message {index} must be a string, not {reprlib.repr(content)}"
+        )
+    if calls := checked.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"the 'tool_calls' of message {index} must be a list")
+        checked["tool_calls"] = [_tool_call(index, call) for call in calls]
+    return checked
+
+
+def _text_of(index: int, part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise RequestError(
+        f"message {index} has a part that is not text; only {{'type': 'text', 'text': ...}} is read"
+    )
+
+
+def _tool_call(index: int, call: Any) -> dict[str, Any]:
+    """Templates want OpenAI's shape, but with the arguments as a dict."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f"each tool call of message {index} must have a 'name' and 'arguments'")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments) or {}
+        except (ValueError, RecursionError) as error:
+            raise RequestError(
+                f"a tool call of message {index} has arguments that are not JSON: {error}"
+            ) from error
+    named = {"id": call["id"]} if "id" in call else {}
+    return {
+        **named,
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def _shorten_ids(chat: Sequence[Message]) -> None:
+    for message in chat:
+        calls = message.get("tool_calls", ())
+        for owner, key in [(message, "tool_call_id"), *((call, "id") for call in calls)]:
+            if isinstance(id_ := owner.get(key), str) and len(id_) != 9:
+                owner[key] = hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+
+
+def _one_call_a_turn(chat: Sequence[Message]) -> Iterator[Message]:
+    """Gives a turn to a message's text, and one to each of its calls, with its result after it."""
+    index = 0
+    while index < len(chat):
+        message, index = chat[index], index + 1
+        if not (calls := message.pop("tool_calls", None)):
+            yield message
+            continue
+        if message["content"].strip():
+            yield message
+        later = (chat[at] for at in range(index, len(chat)))
+        results = list(takewhile(lambda it: it["role"] in ("tool", "ipython"), later))
+        index += len(results)
+        for call, its_results in zip(calls, _by_call(calls, results), strict=True):
+            yield message | {"content": "", "tool_calls": [call]}
+            yield from its_results
+
+
+def _by_call(calls: Sequence[Message], results: Sequence[Message]) -> list[list[Message]]:
+    """The results of each call. Those that name no one call are taken to be in order."""
+    ids = [call.get("id") for call in calls]
+    places = {id_: place for place, id_ in enumerate(ids) if isinstance(id_, str)}
+    are_distinct = len(places) == len(calls)
+    groups: list[list[Message]] = [[] for _ in calls]
+    for order, result in enumerate(results):
+        id_ = result.get("tool_call_id")
+        is_named = are_distinct and isinstance(id_, str) and id_ in places
+        groups[places[str(id_)] if is_named else min(order, len(calls) - 1)].append(result)
+    return groups
