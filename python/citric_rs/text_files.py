@@ -1,6 +1,5 @@
-"""Text files as people save them: with a byte-order mark, in UTF-16, with CRLF, or gzipped."""
+"""Every text that a command reads, from a file or a pipe, as people save it."""
 
-import codecs
 import gzip
 import io
 import json
@@ -8,40 +7,47 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from citric_rs.errors import RequestError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
+def lines(source: Path | IO[bytes], *, errors: str = "strict") -> Iterator[str]:
+    """Each line, ending in a plain newline if it ends in any. `errors` is as for `open`.
 
-def lines(path: Path, *, errors: str = "strict") -> Iterator[str]:
-    """Each line, ending in a plain newline if it ends in any. `errors` is as for `open`."""
+    The text is UTF-8, UTF-16 or UTF-32, and may be gzipped. An open file is left open.
+    """
+    name = source if isinstance(source, Path) else getattr(source, "name", "the input")
+    name = "standard input" if name == "<stdin>" else name
     try:
         with ExitStack() as stack:
-            file: Any = stack.enter_context(path.open("rb"))
+            file: Any = (
+                stack.enter_context(source.open("rb")) if isinstance(source, Path) else source
+            )
+            if not hasattr(file, "peek"):
+                file = io.BufferedReader(io.BytesIO(file.read()))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.open(file))
-            yield from stack.enter_context(io.TextIOWrapper(file, _encoding(file.peek(4)), errors))
+            start = file.peek(4)
+            # This goes by a byte-order mark, or the zero bytes of a first Latin character. Unlike a
+            # statistical detector, it never takes a legacy encoding for another.
+            text = io.TextIOWrapper(file, json.detect_encoding(start), errors)
+            stack.callback(text.detach)
+            if "\0" in start.decode(text.encoding, "ignore"):
+                raise UnicodeError("it holds zero bytes")
+            # `yield from text` would close the file along with this generator.
+            yield from iter(text.readline, "")
     except UnicodeError as error:
-        raise RequestError(f"{path} is not Unicode text ({error}); save it as UTF-8") from error
+        raise RequestError(f"{name} is not UTF-8 text ({error}); save it as UTF-8") from error
     except (OSError, EOFError, zlib.error) as error:
         raise RequestError(
-            f"cannot read {path}: {getattr(error, 'strerror', 0) or error}"
+            f"cannot read {name}: {getattr(error, 'strerror', 0) or error}"
         ) from error
 
 
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of a Latin character.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")
+def read(source: Path | IO[bytes]) -> str:
+    """The whole text."""
+    return "".join(lines(source))
 
 
 def is_json_lines(path: Path) -> bool:

@@ -16,6 +16,7 @@ from lm_eval.api.registry import get_model
 
 import scripted
 import tiny_models
+from citric_rs import RequestError
 from citric_rs.evaluate import SEVEN_TASKS, data, harness, tasks
 from citric_rs.evaluate.scorers import open_scorer
 
@@ -141,6 +142,50 @@ def test_the_back_end_also_generates_and_scores_whole_texts(tmp_path):
     assert model.generate_until([SimpleNamespace(args=("a", {"until": ["z"]}))]) == ["xy"]
     short, long = model.loglikelihood_rolling([SimpleNamespace(args=("xyz" * n,)) for n in (1, 20)])
     assert long == pytest.approx(short, abs=0.01) and short < -10
+
+
+def generated(model, prompt="a", **settings):
+    return model.generate_until([SimpleNamespace(args=(prompt, settings))])[0]
+
+
+def test_the_back_end_honours_the_settings_of_a_task(tmp_path, caplog):
+    folder = scripted.write(tmp_path, ["x", "y", "z"], context=64)
+    model = harness.CitricLM(folder, weights="q8", max_gen_toks=6)
+    assert generated(model) == generated(model, num_beams=1, until=[""]) == "xyzxyz"
+    for name in ("max_gen_toks", "max_new_tokens", "max_tokens"):
+        assert generated(model, **{name: 2}) == "xy"
+    assert generated(model, max_length=6) == "xyzx"
+    hot = {"temperature": 99.0, "ignore_eos": True}
+    assert generated(model, **hot) != "xyzxyz"
+    assert generated(model, **hot, do_sample=False) == "xyzxyz"
+    assert generated(model, **hot, top_k=1) == generated(model, **hot, top_p=1e-6) == "xyzxyz"
+    assert generated(model, "q" * 200 + "x") == "yzxyzx" and "loses its first" in caplog.text
+    with pytest.raises(RequestError, match="num_beams"):
+        generated(model, num_beams=4)
+
+
+def test_the_chat_template_is_applied_as_by_lm_evals_own_back_end(reader, shared):
+    ours, theirs = harness.CitricLM(reader), get_model("hf")(str(reader), "causal", device="cpu")
+    opened = [{"role": "user", "content": "Peru?"}, {"role": "assistant", "content": "It is "}]
+    assert ours.apply_chat_template(opened, False) == theirs.apply_chat_template(opened, False)
+    assert ours.chat_template(True) == theirs.chat_template(True)
+
+    def likelihoods(model):
+        piqa = tasks.load(["piqa"], shared / "data")
+        report = lm_eval.evaluate(model, piqa, limit=2, bootstrap_iters=0, apply_chat_template=True)
+        return [it[0] for row in report["samples"]["piqa"] for it in row["filtered_resps"]]
+
+    theirs.model.float()
+    np.testing.assert_allclose(likelihoods(ours), likelihoods(theirs), rtol=1e-4)
+
+
+def test_qteas_flags_have_their_meanings(evaluate, citric, base, prose):
+    common = base, "--ppl", prose, "--tasks", "", "--windows", 2, "--context", 64
+    expected = evaluate(*common, "--window-tokens", 64)["perplexity"]
+    flags = "--device", "cpu", "--dtype", "float16", "--batch-size", "auto"
+    assert evaluate(*common, *flags, "--seqlen", 2048)["perplexity"] == expected
+    assert evaluate(*common, "--seqlen", 32)["perplexity"] != expected
+    assert "CPU alone" in citric("eval", *common, "--device", "cuda:0", status=2).stderr
 
 
 def test_the_hubs_files_read_as_the_folders_do(tmp_path, monkeypatch):

@@ -21,6 +21,21 @@ if TYPE_CHECKING:
     from citric_rs.evaluate.scorers import Scorer
 
 _COUNT = click.IntRange(1)
+_BATCH_SIZE = 8
+
+
+def _batch_size(text: str) -> int:
+    if re.fullmatch(r"auto(:\d+)?", text):
+        return _BATCH_SIZE
+    if not text.isdecimal() or int(text) < 1:
+        raise click.BadParameter(f"{text!r} is neither auto nor a positive number")
+    return int(text)
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu(:0)?|auto", text):
+        raise click.BadParameter(f"this engine runs on the CPU alone, not on {text}; give cpu")
+    return text
 
 
 @click.command(short_help="Measure perplexity and zero-shot accuracy.")
@@ -48,16 +63,27 @@ _COUNT = click.IntRange(1)
 )
 @click.option("--limit", type=_COUNT, metavar="N", help="The most examples of each task.")
 @click.option("--windows", type=_COUNT, metavar="N", help="The most windows of each text.")
+@click.option("--window-tokens", type=click.IntRange(2), metavar="N", help="Default: 2048.")
 @click.option(
-    "--window-tokens", type=click.IntRange(2), default=2048, metavar="N", show_default=True
+    "--seqlen",
+    type=click.IntRange(2),
+    metavar="N",
+    help="As --window-tokens, but at most the model's context.",
 )
 @click.option(
     "--batch-size",
-    type=_COUNT,
-    default=8,
-    metavar="N",
+    type=_batch_size,
+    default=str(_BATCH_SIZE),
+    metavar="N|auto",
     show_default=True,
     help="Score this many times 2,048 tokens together.",
+)
+@click.option("--device", type=_device, metavar="cpu", expose_value=False, help="The only one.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["auto", "float16", "bfloat16", "float32"]),
+    default="auto",
+    help="The least precision of float maths, which is always float32.",
 )
 @click.option(
     "--against", metavar="MODEL", help="Add KL divergence from this model, and top-token agreement."
@@ -78,8 +104,10 @@ def eval(
     tasks: Sequence[str],
     limit: int | None,
     windows: int | None,
-    window_tokens: int,
+    window_tokens: int | None,
+    seqlen: int | None,
     batch_size: int,
+    dtype: str,
     against: str | None,
     data_dir: Path | None,
     output: Path | None,
@@ -89,13 +117,17 @@ def eval(
     A float model with no --checkpoint or --weights is measured in floats, as the baseline.
     """
     from citric_rs.evaluate import data, perplexity
-    from citric_rs.evaluate.scorers import Packed, open_scorer
+    from citric_rs.evaluate.scorers import WINDOW_TOKENS, Packed, open_scorer
 
     choice, texts, task_names = choice.with_argument(name), _split(ppl), _split(tasks)
     if not texts and (against or not task_names):
         raise click.UsageError(
             "--against needs a text in --ppl" if against else "--ppl and --tasks are both empty"
         )
+    if seqlen and window_tokens:
+        raise click.UsageError("--seqlen and --window-tokens set the same thing; give only one")
+    if dtype.endswith("16"):
+        report.note(f"[citric] floats are computed in float32, which is finer than {dtype}")
     # All that can be refused comes before the hours of work.
     _save(output, None)
     corpora = {text: data.corpus(text, data_dir) for text in texts}
@@ -118,10 +150,13 @@ def eval(
             "perplexity": {},
             "tasks": {},
         }
+        tokens = min(seqlen, scorer.context) if seqlen else window_tokens or WINDOW_TOKENS
+        if seqlen and tokens < seqlen:
+            report.note(f"[citric] windows have {tokens} tokens, which is the model's context")
         for text, corpus in corpora.items():
-            cut = perplexity.cut(
-                scorer, corpus.text, tokens=window_tokens, most=corpus.most_windows
-            )[:windows]
+            cut = perplexity.cut(scorer, corpus.text, tokens=tokens, most=corpus.most_windows)[
+                :windows
+            ]
             if other:
                 _check_same_vocabulary(scorer, other, corpus.text[:10_000])
             with report.progress() as progress:

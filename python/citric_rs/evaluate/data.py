@@ -32,7 +32,7 @@ def corpus(name: str, folder: Path | None = None) -> Corpus:
         raise RequestError(f"{name!r} is neither wikitext2, c4 nor a file")
     if text_files.is_json_lines(file):
         return Corpus("\n\n".join(text_files.texts(file)))
-    return Corpus("".join(text_files.lines(file)))
+    return Corpus(text_files.read(file))
 
 
 def find(folder: Path, pattern: str) -> Path:
