@@ -152,3 +152,90 @@ def test_two_ray_workers_give_the_same_file(job, tmp_path):
         timeout=300,
     )
     assert (tmp_path / "out").read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.csv", "id,prompt\n1,a\n"),
+        ("in.csv", " Prompt \na\n"),
+        ("IN.CSV", "id;question\n1;a, b\n2;c\n"),
+        ("in.csv", "Survey\n\nid,question\n1,a\n2,b\n"),
+        ("in.csv", 'a\n"b\nc"\n'),
+        ("in.tsv", "1\ta\n2\tb\n"),
+    ],
+)
+def test_a_table_is_refused(citric, model, tmp_path, name, text):
+    (tmp_path / name).write_text(text, "utf-8-sig")
+    result = citric("batch", tmp_path / name, "-o", tmp_path / "out", "-m", model, status=1)
+    assert "is a table" in result.stderr and not (tmp_path / "out").exists()
+
+
+def test_one_column_without_a_header_is_a_prompt_a_line(answer):
+    records = answer(b'a lime\r\nwell, then\r\n"say ""a"", b"\r\n"a" or "b"\r\n', name="in.csv")
+    assert [it["prompt"] for it in records] == ["a lime", "well, then", 'say "a", b', '"a" or "b"']
+
+
+def test_the_first_error_and_each_overriding_field_are_said_once(citric, model, tmp_path):
+    (file := tmp_path / "in.jsonl").write_text(lines([{"question": "a"}] * 3))
+    said = citric("batch", file, "-o", tmp_path / "bad", "-m", model).stderr
+    assert said.count('line 1: the row needs either "prompt"') == said.count("needs") == 1
+    file.write_text(lines([{"prompt": "a", "max_tokens": 9, "seed": None}] * 3))
+    said = citric("batch", file, "-o", tmp_path / "good", "-m", model, "-n", 1).stderr
+    assert said.count("overrides --max-tokens") == said.count("overrides") == 1
+
+
+def test_a_dash_is_standard_output(citric, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.txt").write_text("é\n", "utf-8")
+    result = citric("batch", "in.txt", "-o", "-", "-m", model)
+    assert json.loads(result.stdout) == {"prompt": "é", "text": "xyz", "finish_reason": "stop"}
+    assert not (tmp_path / "-").exists()
+    assert "needs a file" in citric("batch", "in.txt", "-o", "-", "--resume", status=2).stderr
+
+
+def test_parameters_may_be_spelled_as_a_table_exports_them(answer):
+    nan = float("nan")
+    rows = [
+        {"max_tokens": "2", "temperature": " 0.5 ", "speculate": "auto"},
+        {"max_tokens": "5.0", "ignore_eos": "TRUE"},
+        {"max_tokens": "", "seed": nan, "stop": "", "messages": nan},
+        {"logit_bias": json.dumps({scripted.ID["q"]: 100}), "max_tokens": 1, "stop": "5"},
+        {"max_tokens": "five"},
+    ]
+    *good, bad = answer(lines({"prompt": "a"} | row for row in rows).encode())
+    assert [record["text"] for record in good] == ["xy", "xyzx", "xyz", "q"]
+    assert good[0]["max_tokens"] == "2" and "max_tokens" in bad["error"]
+
+
+def test_the_output_is_valid_json_and_resumes(citric, model, tmp_path):
+    file, output = tmp_path / "in.jsonl", tmp_path / "out"
+    file.write_text('{"prompt": "a", "score": NaN, "more": [-Infinity, 1e999, "NaN"]}\n')
+    citric("batch", file, "-o", output, "-m", model)
+    citric("batch", file, "-o", output, "-m", model, "--resume")
+    record = json.loads(output.read_text(), parse_constant=pytest.fail)
+    assert (record["score"], record["more"]) == (None, [None, None, "NaN"])
+
+
+def test_no_row_ends_the_job(answer):
+    long, deep = "9" * 5000, "[" * 900 + "]" * 900
+    odd = [
+        long,
+        f'"{long}"',
+        deep,
+        f'"{deep}"',
+        f'{{"{long}": 1}}',
+        '{"5": 1e999}',
+        "[{}]",
+        "1e308",
+    ]
+    names = ["prompt", "messages", "note", *vars(citric_rs.params.Params())]
+    rows = [f'{{"prompt": "a", "{name}": {value}}}' for name in names for value in odd]
+    records = answer(lines(rows).encode(), "-n", 1)
+    assert len(records) == len(rows)
+    assert "logit_bias" in records[names.index("logit_bias") * len(odd) + 4]["error"]
+
+
+def test_a_stray_byte_fails_its_row_in_any_field(answer):
+    bad, good = answer('{"prompt": "a", "name": "é"}\n{"prompt": "a"}'.encode("cp1252"))
+    assert "not UTF-8" in bad["error"] and good["text"] == "xyz"

@@ -108,6 +108,14 @@ def test_a_model_without_a_template_continues_the_text(citric, tmp_path):
     assert citric("-m", base, "a ripe").stdout == " lime\n"
 
 
+def test_a_base_model_borrows_a_template_only_when_chat_is_asked_for(citric, tmp_path, calls):
+    base = scripted.write(tmp_path, ["x", "</s>"], template=None, control=["<start_of_turn>"])
+    citric("-m", base, "a ripe")
+    citric("-m", base, "--system", "Be brief.", "hi")
+    citric("-m", base, "-i", stdin="hi\n")
+    assert calls[0][0] == "a ripe" and calls[1][0][-1] == calls[2][0][-1] == user("hi")
+
+
 def test_chat_keeps_its_history_until_cleared(citric, model, calls):
     result = citric("-m", model, "-i", stdin="one\n\ntwo\n/clear\nthree\n")
     assert result.stdout == "xyz\n" * 3
@@ -143,7 +151,7 @@ def test_chat_outlives_a_turn_that_does_not_fit(citric, model):
     ("arguments", "stdin", "status", "cause"),
     [
         ([], "", 2, "prompt is empty"),
-        ([], b"\xff\xfe", 1, "not UTF-8"),
+        ([], b"caf\xe9", 1, "not UTF-8"),
         (["-m", "./absent", "hi"], None, 1, "no file or folder"),
         (["--top-p", 7, "hi"], None, 1, "top_p"),
         (["--context", 4, "hello there"], None, 1, "context"),

@@ -3,20 +3,21 @@
 import importlib
 import io
 import sys
+from itertools import takewhile
 from typing import Any
 
 import click
 
 from citric_rs import CitricError, __version__
-
-_COMMANDS = ("run", "batch", "serve", "convert", "eval", "info", "check", "bench", "ids")
+from citric_rs.cli import slips
+from citric_rs.cli.slips import COMMANDS
 
 
 class _Commands(click.Group):
     """Imports only the command that runs, and takes `run` when none is named."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         command: click.Command = getattr(
@@ -25,14 +26,26 @@ class _Commands(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        first = args[0] if args else None
-        if first not in (*_COMMANDS, "-h", "--help", "--version"):
-            args = ["run", *args]
+        match args:
+            case ["help"] | ["version"]:
+                args = [f"--{args[0]}"]
+            case ["help", name] if name in COMMANDS:
+                args = [name, "--help"]
+            case [first, *_] if first in (*COMMANDS, "-h", "--help", "--version"):
+                pass
+            case _:
+                ctx.meta[slips.UNNAMED_RUN] = args
+                args = ["run", *args]
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption:
+            # The flag may be right, for a command that was mistyped.
+            typed = ctx.meta.get(slips.UNNAMED_RUN, [])
+            slips.refuse_command(list(takewhile(lambda word: not word.startswith("-"), typed)))
+            raise
         except CitricError as error:
             raise click.ClickException(str(error)) from error
         except KeyboardInterrupt:
@@ -50,6 +63,8 @@ def main() -> None:
       citric -i                         chat
       citric run --help                 the options of both
     """
-    # A terminal that cannot show a character should not end the answer.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    # A terminal that cannot show a character should not end the answer. A pipe or a file can take
+    # them all, whatever the system's code page.
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)

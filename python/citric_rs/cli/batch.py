@@ -11,9 +11,10 @@ import click
 
 from citric_rs import extras
 from citric_rs.cli import report
-from citric_rs.cli.options import ModelChoice, given, model_options
-from citric_rs.cli.parameters import parameter_options
+from citric_rs.cli.options import ModelChoice, model_options
+from citric_rs.cli.parameters import chosen, parameter_options
 from citric_rs.jobs import output as outputs
+from citric_rs.jobs import row_params
 from citric_rs.jobs import rows as inputs
 from citric_rs.jobs.answering import Job
 from citric_rs.params import Params
@@ -24,7 +25,12 @@ _Answer = Callable[[Iterable[inputs.Row]], Iterator[inputs.Record]]
 @click.command(short_help="Answer a file of prompts.")
 @click.argument("file", metavar="IN", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option(
-    "-o", "--output", metavar="OUT", required=True, type=click.Path(dir_okay=False, path_type=Path)
+    "-o",
+    "--output",
+    metavar="OUT",
+    required=True,
+    type=click.Path(dir_okay=False, allow_dash=True),
+    help="A file, or - for standard output.",
 )
 @model_options
 @click.option("--resume", is_flag=True, help="Go on after the rows that OUT has.")
@@ -38,7 +44,7 @@ _Answer = Callable[[Iterable[inputs.Row]], Iterator[inputs.Record]]
 def batch(
     choice: ModelChoice,
     file: Path,
-    output: Path,
+    output: str,
     resume: bool,
     chat: bool,
     system: str | None,
@@ -51,28 +57,62 @@ def batch(
     IN is JSON Lines of {"prompt": ...} or {"messages": ...}, or has a prompt on each line. A row
     may set its own parameters, and its other fields are passed through.
     """
-    if output.exists() and output.samefile(file):
+    path = None if output == "-" else Path(output)
+    if path is None and resume:
+        raise click.UsageError("--resume needs a file as --output")
+    if path and path.exists() and path.samefile(file):
         raise click.UsageError("--output names the input; choose another file")
     if ray_workers and not address:
         raise click.UsageError("--ray-workers needs --ray")
-    job = Job(given(flags), chat, system)
+    job = Job(chosen(flags), chat, system)
     Params.parse(job.params)
     # A pipe can be read only once, so its length stays unknown.
     total = sum(1 for _ in inputs.read(file)) if file.is_file() else None
 
     with ExitStack() as stack:
-        out, rows = stack.enter_context(outputs.opened(output, resume=resume)), inputs.read(file)
+        out = (
+            stack.enter_context(outputs.opened(path, resume=resume)) if path else outputs.standard()
+        )
+        rows = inputs.read(file)
         if resume:
             out.skip_finished(rows)
         if first := next(rows, None):
             answer = stack.enter_context(_engine(choice, job, address, ray_workers))
             with report.progress() as progress:
-                for record in answer(chain([first], rows)):
+                for record in _noting_failure(answer(_noting_params(chain([first], rows)))):
                     out.write(record)
                     if total:
                         progress("Rows", out.rows, total)
     failures = f", {out.failures} of them errors" if out.failures else ""
-    report.note(f"[citric] {output} has {out.rows} rows{failures}")
+    report.note(f"[citric] {out.name} has {out.rows} rows{failures}")
+    if out.cuts:
+        report.note(
+            f"[citric] {out.cuts} of the replies were cut, by -n (--max-tokens) or a full context; "
+            'their finish_reason is "length"'
+        )
+
+
+def _noting_params(rows: Iterable[inputs.Row]) -> Iterator[inputs.Row]:
+    """A column of data may be named `seed` or `temperature` by chance."""
+    noted = set()
+    for row in rows:
+        for name in row_params.names(row.fields):
+            if name not in noted:
+                noted.add(name)
+                report.note(
+                    f'[citric] the field "{name}" (first in line {row.line}) sets that parameter '
+                    f"for its row, and overrides --{name.replace('_', '-')}"
+                )
+        yield row
+
+
+def _noting_failure(records: Iterable[inputs.Record]) -> Iterator[inputs.Record]:
+    is_noted = False
+    for record in records:
+        if "error" in record and not is_noted:
+            is_noted = True
+            report.note(f"[citric] the first error, in line {record['line']}: {record['error']}")
+        yield record
 
 
 @contextmanager

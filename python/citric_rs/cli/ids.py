@@ -9,11 +9,12 @@ from typing import TypeVar
 
 import click
 
-from citric_rs import LLM, RequestError, Stats
+from citric_rs import LLM, RequestError, Stats, text_files
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, given, model_options
 
 _MOST_STREAMS = 32
+_MOST_DIGITS = 30
 _PENALTY_WINDOW = 64
 
 Number = TypeVar("Number", int, float)
@@ -61,6 +62,8 @@ def _parse(words: Sequence[str]) -> tuple[int, list[int]]:
     for word in words:
         if not word.isdecimal():
             raise RequestError(f"expected N ID... as non-negative integers, but found {word!r}")
+        if len(word) > _MOST_DIGITS:
+            raise RequestError(f"a number of {len(word)} digits is far out of range")
     return int(words[0]), [int(word) for word in words[1:]]
 
 
@@ -68,8 +71,8 @@ def _serve(llm: LLM, session: "_Session") -> bool:
     """Answers every line, even a bad one, so that the client never waits. True if none was bad."""
     click.echo("ready", err=True)
     all_good = True
-    for line in sys.stdin.buffer:
-        words = line.decode(errors="replace").split()
+    for line in text_files.lines(sys.stdin.buffer, errors="replace"):
+        words = line.split()
         try:
             if len(words) > 1:
                 session.answer(llm, *_parse(words))

@@ -42,7 +42,7 @@ class ModelChoice:
 
 
 def byte_count(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())
     if match is None:
         raise click.BadParameter(f"{text!r} is no size; write one like 500MB or 2GiB")
     power = "KMGT".index(match[2]) + 1 if match[2] else 0

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from citric_rs import RequestError, text_files
-from citric_rs.cli.options import Callback
+from citric_rs.cli.options import Callback, given
 from citric_rs.params import Params
 
 
@@ -20,7 +20,7 @@ def _draft_length(text: str) -> int | str:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value
     raise click.BadParameter(f"{text!r} is not a JSON object")
@@ -36,7 +36,7 @@ def _biases(text: str) -> dict[int, float]:
 def _json_or_file(text: str) -> Any:
     try:
         is_inline = text.lstrip().startswith(("{", "["))
-        return json.loads(text if is_inline else "".join(text_files.lines(Path(text).expanduser())))
+        return json.loads(text if is_inline else text_files.read(Path(text).expanduser()))
     except RequestError as error:
         raise click.BadParameter(str(error)) from error
     except (ValueError, RecursionError) as error:
@@ -52,7 +52,7 @@ def _parameter(*flags: str, **settings: Any) -> Callable[[Callback], Callback]:
 
 
 _FLAGS = (
-    _parameter("--max-tokens", "-n", type=int),
+    _parameter("--max-tokens", "-n", type=int, help="-1 is as many as fit."),
     _parameter("--temperature", "--temp", "-t", type=float, help="0 is greedy."),
     _parameter("--top-k", type=int, help="0 is off."),
     _parameter("--top-p", type=float),
@@ -75,6 +75,12 @@ _FLAGS = (
     _parameter("--parallel-tool-calls", type=bool, help="Whether a reply may make several."),
     _parameter("--template-args", type=_json_object, metavar="JSON", help="Template variables."),
 )
+
+
+def chosen(flags: dict[str, Any]) -> dict[str, Any]:
+    """The parameters that these flags set."""
+    params = given(flags)
+    return params | {"max_tokens": None} if params.get("max_tokens") == -1 else params
 
 
 def parameter_options(command: Callback) -> Callback:

@@ -11,11 +11,12 @@ from typing import Any
 
 import click
 
-from citric_rs import LLM, ContextOverflowError, RequestError
-from citric_rs.cli import report
-from citric_rs.cli.options import ModelChoice, given, model_options
-from citric_rs.cli.parameters import parameter_options
+from citric_rs import LLM, ContextOverflowError, Stats, text_files
+from citric_rs.cli import report, slips
+from citric_rs.cli.options import ModelChoice, model_options
+from citric_rs.cli.parameters import chosen, parameter_options
 from citric_rs.llm import Prompt
+from citric_rs.params import Params
 
 # Beside a PROMPT, standard input may be a pipe that was merely inherited and never closes.
 _PIPE_WAIT_SECONDS = 1.0
@@ -47,6 +48,7 @@ def run(
     """Streams the answer to PROMPT, to piped standard input, or to both.
 
     Piped text follows PROMPT. End PROMPT with a lone - to wait for a pipe that is slow to start.
+    On a terminal and with -i, an answer has no limit unless -n sets one.
     """
     if fast and choice.options.setdefault("head", "sketch") != "sketch":
         raise click.UsageError("--fast means --head sketch; give only one of the two")
@@ -55,10 +57,20 @@ def run(
             raise click.UsageError("--check and --bench take no prompt")
         return _measure(choice, check=check, bench=bench)
 
-    prompt = _prompt(words, read_pipe=not interactive)
+    if choice.name is None:
+        slips.refuse_model(words)
+    wait = words[-1:] == ("-",)
+    typed = " ".join(words[:-1] if wait else words)
+    piped = _piped(wait=wait or not typed) if wait or _may_read_pipe(interactive) else ""
+    if not piped and slips.UNNAMED_RUN in click.get_current_context().meta:
+        slips.refuse_command(words)
+    prompt = "\n\n".join(filter(None, [typed, piped]))
     if not prompt.strip() and not interactive:
         raise click.UsageError("the prompt is empty; give one, pipe one in, or chat with -i")
-    params = given(flags)
+    params = chosen(flags)
+    # A person can stop an answer. A program that reads the output relies on the default limit.
+    if interactive or sys.stdout.isatty():
+        params.setdefault("max_tokens", None)
 
     start = time.perf_counter()
     with choice.load() as llm:
@@ -67,7 +79,9 @@ def run(
                 f"[citric] {Path(choice.model).name} on the {llm.info.architecture} engine, "
                 f"loaded in {time.perf_counter() - start:.1f}s"
             )
-        raw = raw or llm.chat_template is None
+        # A base model may borrow a built-in template, which serves only when chat is asked for.
+        wants_chat = interactive or system is not None or params.keys() & {"tools", "template_args"}
+        raw = raw or llm.chat_template is None or not (llm.is_chat_model or wants_chat)
         if raw and system is not None:
             raise click.UsageError("--system needs a chat template, and none is in use")
         conversation = _Conversation(llm, params, system=system, raw=raw, quiet=quiet)
@@ -87,21 +101,15 @@ def _measure(choice: ModelChoice, *, check: bool, bench: bool) -> None:
         print_citric_rows(choice)
 
 
-def _prompt(words: tuple[str, ...], *, read_pipe: bool) -> str:
-    wait = words[-1:] == ("-",)
-    typed = " ".join(words[:-1] if wait else words)
-    if not wait and (not read_pipe or sys.stdin is None or sys.stdin.isatty()):
-        return typed
-    if typed and not wait and not _input_is_ready():
+def _may_read_pipe(interactive: bool) -> bool:
+    return not interactive and sys.stdin is not None and not sys.stdin.isatty()
+
+
+def _piped(*, wait: bool) -> str:
+    if not wait and not _input_is_ready():
         report.note("[citric] standard input is silent and was not read; end with - to wait for it")
-        return typed
-    try:
-        piped = sys.stdin.buffer.read().decode("utf-8-sig").removesuffix("\n")
-    except UnicodeDecodeError as error:
-        raise RequestError(
-            f"standard input is not UTF-8 at byte {error.start}; convert it first"
-        ) from None
-    return "\n\n".join(filter(None, [typed, piped]))
+        return ""
+    return text_files.read(sys.stdin.buffer).removesuffix("\n")
 
 
 def _input_is_ready() -> bool:
@@ -159,11 +167,19 @@ class _Conversation:
         for call in calls:
             click.echo(json.dumps(dict(call), ensure_ascii=False))
         self._history += [turn, {"role": "assistant", "content": "".join(pieces)}]
+        if chunk.stats and chunk.finish_reason == "length":
+            report.note(f"[citric] {self._cut_notice(chunk.stats)}")
         if chunk.stats and not self._quiet:
             tokens = chunk.stats.generated_tokens
             rate = tokens / (time.perf_counter() - start)
             timing = report.timing_line([chunk.stats])
             report.note(f"[citric] {tokens} tokens, {rate:.0f} tok/s wall | {timing}")
+
+    def _cut_notice(self, stats: Stats) -> str:
+        cut = f"the answer was cut at {stats.generated_tokens} tokens"
+        if stats.generated_tokens == self._params.get("max_tokens", Params.max_tokens):
+            return f"{cut}; raise -n (--max-tokens), or lift the limit with -n -1"
+        return f"{cut}: the context is full. Shorten the prompt, or raise --context or --kv-budget"
 
 
 def _typed_lines() -> Iterator[str]:
@@ -171,9 +187,10 @@ def _typed_lines() -> Iterator[str]:
     if on_screen:
         with suppress(ImportError):
             import readline  # noqa: F401  Gives `input` line editing.
-    with suppress(EOFError):
+    piped = None if sys.stdin.isatty() else text_files.lines(sys.stdin.buffer)
+    with suppress(EOFError, StopIteration):
         while True:
             if not on_screen:
                 click.echo("> ", nl=False, err=True)
-            yield input("> " if on_screen else "")
+            yield next(piped).removesuffix("\n") if piped else input("> " if on_screen else "")
     click.echo(err=True)

@@ -3,18 +3,17 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from citric_rs import LLM, ModelError, RequestError
-from citric_rs.jobs.rows import Record, Row
+from citric_rs.jobs import row_params
+from citric_rs.jobs.rows import Record, Row, is_null
 from citric_rs.params import Params
 from citric_rs.reply import join
 
 # Four times what the engine runs at once, so that one long reply does not starve it.
 _ROWS_IN_FLIGHT = 256
-
-_PARAMETERS = frozenset(field.name for field in fields(Params))
 
 
 @dataclass(frozen=True)
@@ -46,18 +45,8 @@ class Job:
     async def _record(self, llm: LLM, row: Row) -> Record:
         if row.problem is not None:
             return row.failure(row.problem)
-        # A table with gaps in a column of integers is saved with 3.0 for 3.
-        own: Record = {
-            key: int(value) if isinstance(value, float) and value.is_integer() else value
-            for key, value in row.fields.items()
-            if key in _PARAMETERS and value is not None
-        }
-        if isinstance(biases := own.get("logit_bias"), dict):
-            own["logit_bias"] = {
-                int(key) if key.isdecimal() else key: biases[key] for key in biases
-            }
         # A seed for every row makes a resumed job, or a shared one, repeat an unbroken run.
-        params = {"seed": row.index, **self.params, **own}
+        params = {"seed": row.index, **self.params, **row_params.read(row.fields)}
         try:
             reply = join([chunk async for chunk in llm.astream(self._prompt(row), **params)])
         except (RequestError, ModelError, RecursionError) as error:
@@ -72,7 +61,7 @@ class Job:
 
     def _prompt(self, row: Row) -> Any:
         messages = row.fields.get("messages")
-        if messages is None:
+        if is_null(messages):
             if not self.chat and self.system is None:
                 return row.fields["prompt"]
             messages = [{"role": "user", "content": row.fields["prompt"]}]

@@ -1,10 +1,12 @@
 """A job's output. It is its own record of progress: each whole line is a finished row."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader, FileIO
 from pathlib import Path
+from typing import IO
 
 from citric_rs.errors import CitricError, RequestError
 from citric_rs.jobs.rows import Record, Row
@@ -12,20 +14,20 @@ from citric_rs.locking import try_lock
 
 
 class Output:
-    def __init__(self, path: Path, file: FileIO) -> None:
-        self._path, self._file = path, file
-        self.rows = self.failures = 0
+    def __init__(self, name: str, file: IO[bytes]) -> None:
+        self.name, self._file = name, file
+        self.rows = self.failures = self.cuts = 0
 
     def skip_finished(self, rows: Iterator[Row]) -> None:
         """Takes the rows that have their record, and drops a last line that was cut short."""
         end = 0
-        with BufferedReader(FileIO(self._path)) as lines:
+        with BufferedReader(FileIO(self.name)) as lines:
             for line in lines:
                 if not line.endswith(b"\n"):
                     break
                 if (record := _record_for(line, next(rows, None))) is None:
                     raise RequestError(
-                        f"line {self.rows + 1} of {self._path} does not answer that row of the "
+                        f"line {self.rows + 1} of {self.name} does not answer that row of the "
                         "input, so this is another job's output; choose another --output"
                     )
                 self._count(record)
@@ -34,13 +36,16 @@ class Output:
 
     def write(self, record: Record) -> None:
         # A surrogate becomes its JSON escape.
-        line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+        line = _as_json(record).encode(errors="backslashreplace") + b"\n"
         try:
             while line:
                 line = line[self._file.write(line) :]
+            self._file.flush()
+        except BrokenPipeError:  # The reader has all that it wants, and `click` ends quietly.
+            raise
         except OSError as error:
             raise CitricError(
-                f"cannot write {self._path}: {error.strerror}. Its {self.rows} rows are kept; "
+                f"cannot write {self.name}: {error.strerror}. Its {self.rows} rows are kept; "
                 "make room, and go on with --resume"
             ) from error
         self._count(record)
@@ -48,22 +53,31 @@ class Output:
     def _count(self, record: Record) -> None:
         self.rows += 1
         self.failures += "error" in record
+        self.cuts += record.get("finish_reason") == "length"
+
+
+def _as_json(record: Record) -> str:
+    """JSON has no NaN and no infinity, so they become null."""
+    try:
+        return json.dumps(record, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        return _as_json(json.loads(json.dumps(record), parse_constant=lambda _: None))
 
 
 def _record_for(line: bytes, row: Row | None) -> Record | None:
     try:
         record = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     if row is None or not isinstance(record, dict) or not record.keys() & {"text", "error"}:
         return None
     expected = row.failure(record["error"]) if "error" in record else row.passed_through()
-    # As text, since NaN equals nothing.
-    return (
-        record
-        if json.dumps({key: record.get(key) for key in expected}) == json.dumps(expected)
-        else None
-    )
+    found = {key: record.get(key) for key in expected}
+    return record if _as_json(found) == _as_json(expected) else None
+
+
+def standard() -> Output:
+    return Output("standard output", sys.stdout.buffer)
 
 
 @contextmanager
@@ -83,4 +97,4 @@ def opened(path: Path, *, resume: bool) -> Iterator[Output]:
                 raise RequestError(
                     f"{path} exists already; add --resume, or choose another --output"
                 )
-        yield Output(path, file)
+        yield Output(str(path), file)

@@ -1,0 +1,46 @@
+"""The parameters that a row sets for itself, as tables and their exports spell them."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+from citric_rs.jobs.rows import is_null
+from citric_rs.params import Params
+
+_NAMES = frozenset(field.name for field in fields(Params))
+_TEXTS = ("stop", "regex", "tool_choice")
+_LONGEST_TOKEN_ID = 20
+
+
+def names(row: Mapping[str, Any]) -> list[str]:
+    """The fields of `row` that set a parameter."""
+    return [name for name, value in row.items() if name in _NAMES and not _is_gap(name, value)]
+
+
+def read(row: Mapping[str, Any]) -> dict[str, Any]:
+    """What cannot be converted is left as it is, for `Params` to refuse by name."""
+    return {name: _value(name, row[name]) for name in names(row)}
+
+
+def _is_gap(name: str, value: Any) -> bool:
+    if isinstance(value, str):
+        return name != "regex" and not (value if name in _TEXTS else value.strip())
+    return is_null(value)
+
+
+def _value(name: str, value: Any) -> Any:
+    if isinstance(value, str) and name not in _TEXTS:
+        is_truth = value.strip().lower() in ("true", "false")
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value.lower() if is_truth else value)
+    # A table with gaps in a column of integers is saved with 3.0 for 3.
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if name == "logit_bias" and isinstance(value, dict):
+        return {
+            int(key) if key.isdecimal() and len(key) <= _LONGEST_TOKEN_ID else key[:40]: bias
+            for key, bias in value.items()
+        }
+    return None if (name, value) == ("max_tokens", -1) else value
