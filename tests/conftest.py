@@ -1,6 +1,8 @@
 import lzma
 import os
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -36,6 +38,13 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the test data in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def real_gemma(shared):
+    """The GGUF file of Gemma 3 270M, a base model in Q4_K_M, downloaded on first use."""
+    printed = subprocess.check_output([sys.executable, shared / "real-gemma"], text=True)
+    return Path(printed.strip())
 
 
 @pytest.fixture(scope="session")
