@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import logging
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from citric_rs.errors import RequestError
+
+logger = logging.getLogger(__name__)
 
 
 def lines(source: Path | IO[bytes], *, errors: str = "strict") -> Iterator[str]:
@@ -28,15 +31,16 @@ def lines(source: Path | IO[bytes], *, errors: str = "strict") -> Iterator[str]:
                 file = io.BufferedReader(io.BytesIO(file.read()))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.open(file))
-            start = file.peek(4)
             # This goes by a byte-order mark, or the zero bytes of a first Latin character. Unlike a
-            # statistical detector, it never takes a legacy encoding for another.
-            text = io.TextIOWrapper(file, json.detect_encoding(start), errors)
+            # statistical detector, it never takes one code page for another.
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
             stack.callback(text.detach)
-            if "\0" in start.decode(text.encoding, "ignore"):
-                raise UnicodeError("it holds zero bytes")
-            # `yield from text` would close the file along with this generator.
-            yield from iter(text.readline, "")
+            has_warned = False
+            for line in text:
+                if "\0" in line and not has_warned:
+                    has_warned = True
+                    logger.warning("%s holds zero bytes; if it is not UTF-8, save it so", name)
+                yield line
     except UnicodeError as error:
         raise RequestError(f"{name} is not UTF-8 text ({error}); save it as UTF-8") from error
     except (OSError, EOFError, zlib.error) as error:

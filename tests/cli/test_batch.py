@@ -1,5 +1,6 @@
 """`citric batch`."""
 
+import fcntl
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import citric_rs
 import scripted
 import tiny_models
+from citric_rs.jobs import output as outputs
 from citric_rs.jobs.answering import Job
 from citric_rs.jobs.rows import Row
 
@@ -93,6 +95,21 @@ def test_an_existing_output_is_never_lost(citric, model, tmp_path):
     file.write_text("a\nc\n")
     assert "line 2" in citric("batch", file, "-o", output, "-m", model, "--resume", status=1).stderr
     assert output.read_bytes() == written
+
+
+def test_an_output_that_another_job_is_writing_is_left_alone(citric, model, tmp_path):
+    (file := tmp_path / "in.txt").write_text("a\n")
+    command = "batch", file, "-o", tmp_path / "out", "-m", model, "--resume"
+    with (tmp_path / "out").open("a") as other:
+        # The lock that 0.1.0 takes.
+        fcntl.flock(other, fcntl.LOCK_EX)
+        assert "another job" in citric(*command, status=1).stderr
+    with outputs.opened(tmp_path / "out", resume=True) as held:
+        held.skip_finished(iter([]))
+        assert "another job" in citric(*command, status=1).stderr
+    assert "has 1 rows" in citric(*command).stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.txt", "out", "xyz"]
+    assert "no plain file" in citric("batch", file, "-o", os.devnull, "--resume", status=1).stderr
 
 
 def test_rows_are_read_only_a_bounded_way_ahead(model):

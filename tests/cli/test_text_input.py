@@ -1,6 +1,7 @@
 """Text in and out of the commands, whatever saved it or reads it."""
 
 import gzip
+import json
 import os
 import subprocess
 import sys
@@ -39,13 +40,35 @@ def test_piped_text_is_read_as_files_are(citric, model, prompts, encoding):
 
 @pytest.mark.parametrize(
     "data",
-    ["café".encode("cp1252"), "лайм\nлимон\n".encode("utf-16-le"), b"PK\x03\x04\x14\0\0\0"],
-    ids=["a code page", "UTF-16 that shows no sign of it", "a workbook"],
+    ["café".encode("cp1252"), "ライム".encode("shift_jis"), b"PK\x03\x04\x14\0\0\0\x08\0\x9b"],
+    ids=["a code page", "Shift JIS", "a workbook"],
 )
 def test_what_would_be_misread_is_refused(citric, model, tmp_path, data):
     assert "not UTF-8" in citric("-m", model, stdin=data, status=1).stderr
     (file := tmp_path / "file").write_bytes(data)
     assert "not UTF-8" in citric("-m", model, "--json-schema", file, "hi", status=2).stderr
+    assert "not UTF-8" in citric("serve", model, "--chat-template", file, status=1).stderr
+
+
+def test_zero_bytes_are_kept_and_reported(citric, model, prompts, caplog):
+    citric("-m", model, stdin=b"one\0two\n\0")
+    assert prompts == ["one\0two\n\0"] and caplog.text.count("zero bytes") == 1
+    citric("-m", model, stdin="лайм\nлимон\n".encode("utf-16-le"))
+    assert caplog.text.count("zero bytes") == 2
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_schemas_and_templates_are_read_alike(citric, model, tmp_path, monkeypatch, encoding):
+    (file := tmp_path / "file").write_bytes('{\r\n"const": "é🍋"}\r\n'.encode(encoding))
+    assert json.loads(citric("-m", model, "--json-schema", file, "hi").stdout) == "é🍋"
+
+    def show_template(name, *, chat_template):
+        raise citric_rs.ModelError(ascii(chat_template))
+
+    monkeypatch.setattr(citric_rs, "load", show_template)
+    file.write_bytes("{{ messages }}\r\né🍋".encode(encoding))
+    said = citric("serve", model, "--port", 0, "--chat-template", file, status=1).stderr
+    assert ascii("{{ messages }}\né🍋") in said
 
 
 def test_a_pipe_gets_utf_8_whatever_the_code_page(tmp_path):

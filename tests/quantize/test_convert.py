@@ -110,6 +110,15 @@ def test_an_interrupted_conversion_resumes_to_the_same_bytes(family, options, tm
     assert not (tmp_path / "out.partial").exists()
 
 
+def test_two_conversions_cannot_write_one_folder(base, tmp_path):
+    def second(stage, done, total):
+        if stage == "Quantising":
+            convert(base, tmp_path / "out", weights="q8", **SMALL)
+
+    with pytest.raises(RequestError, match="another process is writing"):
+        convert(base, tmp_path / "out", weights="q8", progress=second, **SMALL)
+
+
 def test_a_full_disk_keeps_the_finished_blocks(base, tmp_path, monkeypatch):
     def filling(descriptor):
         if list(tmp_path.glob("out.partial/block-001*")):

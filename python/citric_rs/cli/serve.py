@@ -2,10 +2,11 @@
 
 from ipaddress import ip_address
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO
 
 import click
 
+from citric_rs import text_files
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, byte_count, model_options
 
@@ -34,7 +35,7 @@ from citric_rs.cli.options import ModelChoice, byte_count, model_options
 @click.option("--model-name", help="What clients see. Default: the model's name or folder.")
 @click.option(
     "--chat-template",
-    type=click.File(encoding="utf-8-sig"),
+    type=click.File("rb"),
     help="A Jinja file to use in place of the model's.",
 )
 @click.option("--max-body", type=byte_count, default="4MiB", metavar="SIZE", show_default=True)
@@ -62,7 +63,7 @@ def serve(
     api_key: str | None,
     origins: tuple[str, ...],
     model_name: str | None,
-    chat_template: TextIO | None,
+    chat_template: BinaryIO | None,
     max_body: int,
     max_requests: int,
     drain_seconds: int,
@@ -73,7 +74,7 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise click.UsageError("--api-key is empty; give a key, or leave the flag out")
     choice = choice.with_argument(name)
-    template = chat_template and chat_template.read()
+    template = chat_template and text_files.read(chat_template)
     with server.listen(host, port) as listener, choice.load(chat_template=template) as llm:
         address, port = listener.getsockname()[:2]
         path = Path(choice.model)

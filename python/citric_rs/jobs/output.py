@@ -4,13 +4,14 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedReader, FileIO
+from io import FileIO
 from pathlib import Path
 from typing import IO
 
+from filelock import lock_descriptor
+
 from citric_rs.errors import CitricError, RequestError
 from citric_rs.jobs.rows import Record, Row
-from citric_rs.locking import try_lock
 
 
 class Output:
@@ -21,7 +22,9 @@ class Output:
     def skip_finished(self, rows: Iterator[Row]) -> None:
         """Takes the rows that have their record, and drops a last line that was cut short."""
         end = 0
-        with BufferedReader(FileIO(self.name)) as lines:
+        # Windows lets only the descriptor that holds the lock read the file.
+        with open(self._file.fileno(), "rb", closefd=False) as lines:
+            lines.seek(0)
             for line in lines:
                 if not line.endswith(b"\n"):
                     break
@@ -82,16 +85,18 @@ def standard() -> Output:
 
 @contextmanager
 def opened(path: Path, *, resume: bool) -> Iterator[Output]:
+    if resume and path.exists() and not path.is_file():
+        raise RequestError(f"{path} is no plain file, so it cannot be resumed; leave --resume out")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = FileIO(path, "a")
+        file = FileIO(path, "a+" if resume else "a")
     except OSError as error:
         raise RequestError(
             f"cannot write {path}: {error.strerror}; choose another --output"
         ) from error
     with file:
         if path.is_file():
-            if not try_lock(file.fileno()):
+            if not lock_descriptor(file.fileno(), blocking=False):
                 raise RequestError(f"another job is writing {path}; wait for it")
             if file.tell() and not resume:
                 raise RequestError(

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from filelock import lock_descriptor
 
 from citric_rs import hub, tensor_files
 from citric_rs.dense import Array
 from citric_rs.errors import ModelError, RequestError
-from citric_rs.locking import try_lock
 
 VERSION = 1
 
@@ -36,7 +36,7 @@ def building(output: Path, job: Mapping[str, Any]) -> Iterator["Draft"]:
     try:
         draft.notes.mkdir(parents=True, exist_ok=True)
         with (draft.notes / "lock").open("w") as lock:
-            if not try_lock(lock.fileno()):
+            if not lock_descriptor(lock.fileno(), blocking=False):
                 raise RequestError(f"another process is writing {output}; wait for it")
             earlier = draft.remember("job", lambda: job)
             if changed := [key for key in job if earlier.get(key) != job[key]]:
