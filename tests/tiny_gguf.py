@@ -44,7 +44,7 @@ class Stored:
 class Gguf:
     architecture: str
     keys: dict
-    """Without the architecture's prefix, unless they start with `tokenizer.`."""
+    """Without the architecture's prefix, unless they start with `tokenizer.` or `general.`."""
     tensors: dict[str, Stored]
 
     def save(self, path, *, parts=1):
@@ -52,7 +52,8 @@ class Gguf:
         per_part = -(-len(self.tensors) // parts) if parts > 1 else 0
         writer = gguf.GGUFWriter(path, self.architecture, split_max_tensors=per_part)
         for key, value in self.keys.items():
-            name = key if key.startswith("tokenizer.") else f"{self.architecture}.{key}"
+            is_whole = key.startswith(("tokenizer.", "general."))
+            name = key if is_whole else f"{self.architecture}.{key}"
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
         for name, tensor in self.tensors.items():
             # As int8, the writer takes the shape and the type on trust.

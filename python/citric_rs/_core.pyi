@@ -7,7 +7,7 @@ was inherited through `fork`, raises `CitricError` at once.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypedDict, final, type_check_only
+from typing import Any, ClassVar, Literal, TypedDict, final, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,6 +107,13 @@ class Checkpoint:
     ) -> Checkpoint:
         """`overlay` is a safetensors file of QTEA matrices, which replace the model's own."""
 
+    END_TOKENS: ClassVar[list[str]]
+    """The spellings of the tokens that usually end a turn or a text."""
+
+    @staticmethod
+    def check_support(start: bytes) -> None:
+        """Raises if a `config.json`, or the start of a GGUF file, shows a model that cannot run."""
+
     def fingerprint(self) -> str:
         """Changes when the files or the config do."""
 
@@ -133,8 +140,8 @@ class Checkpoint:
     ) -> dict[str, Any]:
         """`Engine.info` without `threads` and `kv_budget`, if the sketch passes its check."""
 
-    def metadata(self) -> dict[str, Any] | None:
-        """The keys and values of a GGUF file; None for other formats."""
+    def metadata(self, prefix: str = "") -> dict[str, Any] | None:
+        """A GGUF file's keys that start with `prefix`, and their values; None for other formats."""
 
 @final
 class Matrix:

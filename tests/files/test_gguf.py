@@ -87,6 +87,7 @@ def test_biases_are_interleaved_like_their_rows(tmp_path):
         ("bitnet-2b4t", "bitnet-b1.58"),
         ("bitnet-2b4t", "bitnet-25"),
         ("bitnet-large", "bitnet"),
+        ("bitnet-large", "bitnet-b1.58"),
         ("falcon-e", "llama"),
     ],
 )
@@ -96,6 +97,52 @@ def test_bitnet_gets_its_activation_without_a_key(family, architecture, tmp_path
     path = model.with_matrices(tiny_gguf.ternary_as_i2_s, tables=False).save(tmp_path / "a.gguf")
     assert relative_error(logits(path, weights="f32"), tiny.logits(IDS)) < 0.05
     assert relative_error(logits(path), tiny.logits(IDS)) < 0.08
+
+
+def fused(model):
+    tensors = dict(model.tensors)
+    for name in model.tensors:
+        if ".attn_q." in name:
+            parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+            tensors[name.replace("attn_q", "attn_qkv")] = tiny_gguf.Stored(
+                parts[0].type_id,
+                np.concatenate([part.data for part in parts]),
+                np.concatenate([part.values for part in parts]),
+            )
+    return replace(model, tensors=tensors)
+
+
+@pytest.mark.parametrize(("family", "name"), [("llama", "Q4_0"), ("qwen2", "F32")])
+def test_a_fused_qkv_gives_the_logits_of_its_parts(family, name, wide, tmp_path):
+    model = (
+        wide if family == "llama" else tiny_gguf.from_tiny(tiny_models.shared_build(family), family)
+    )
+    model = of_type(model, name)
+    expected = logits(model.save(tmp_path / "apart.gguf"), weights="q8")
+    found = logits(fused(model).save(tmp_path / "fused.gguf"), weights="q8")
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_fused_qkv_of_the_wrong_shape_is_named(small, tmp_path):
+    model = fused(small)
+    model.tensors["blk.1.attn_qkv.weight"] = small.tensors["blk.1.attn_q.weight"]
+    with pytest.raises(ModelError, match=r"blk\.1\.attn_qkv\.weight` has shape"):
+        citric_rs.load(model.save(tmp_path / "model.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"keys": {"general.type": "adapter"}}, "a LoRA adapter"),
+        ({"keys": {"general.type": "imatrix"}}, "an importance matrix"),
+        ({"architecture": "clip"}, "mmproj"),
+        ({"keys": {"tokenizer.ggml.tokens": ["a"]}, "tensors": {}}, "a vocabulary without weights"),
+    ],
+    ids=["adapter", "imatrix", "mmproj", "vocabulary"],
+)
+def test_a_file_that_is_no_model_is_called_what_it_is(change, message, small, tmp_path):
+    with pytest.raises(ModelError, match=message):
+        citric_rs.load(replace(small, **change).save(tmp_path / "model.gguf"))
 
 
 @pytest.mark.parametrize("name", ["F16", "TQ2_0", "Q8_0"])

@@ -43,14 +43,18 @@ impl Binder<'_> {
         let (vocab, hidden) = (config.vocab_size, config.hidden_size);
         let name = |name: &str| format!("{prefix}{name}");
 
-        let embedding = self.matrix(&name(names.embedding), vocab, hidden)?;
-        let has_head = self.entries.keys().any(|name| is_part_of(names.head, name));
-        let head = if *tied && !has_head {
+        let table = name(names.embedding);
+        let has = |stem: &str| self.entries.keys().any(|name| is_part_of(stem, name));
+        let (has_table, has_head) = (has(&table), has(names.head));
+        // A tied model may store its one matrix under either name, or under both.
+        let table = if *tied && has_head && !has_table { names.head } else { &table };
+        let embedding = self.matrix(table, vocab, hidden)?;
+        let head = if *tied && has_table != has_head {
             embedding.clone()
         } else {
             self.matrix(names.head, vocab, hidden)?
         };
-        if *tied && has_head {
+        if *tied && has_table && has_head {
             self.parameters -= head.len();
         }
         let per_layer = config.per_layer_input_size.map(|size| -> Result<_> {

@@ -12,6 +12,8 @@ pub enum Error {
     NotAModel(String),
     #[error("the file is damaged or incomplete ({0}); download it again")]
     Damaged(String),
+    #[error("the file is not UTF-8 text; save it as UTF-8")]
+    NotUtf8,
     #[error("the file does not match its checksum; copy or convert the model again")]
     Checksum,
     #[error("the checkpoint is for another model: this one has no float matrix `{0}`")]

@@ -26,6 +26,7 @@ mod rope;
 mod safetensors;
 mod source;
 mod summary;
+mod support;
 mod tensor;
 #[cfg(test)]
 mod testing;
@@ -36,9 +37,10 @@ use std::ops::ControlFlow;
 pub use checkpoint::Checkpoint;
 pub use config::{Activation, Config, LayerConfig, TokenRounding};
 pub use error::Error;
-pub use gguf::gguf_metadata;
+pub use gguf::{END_TOKENS, gguf_metadata};
 pub use pack::{Calibration, Importance, Precision};
 pub use summary::{StoredType, Summary};
+pub use support::check_support;
 pub use tensor::Tensor;
 pub use weights::{Layer, Linear, Norm, PerLayerGate, PerLayerInputs, Weights};
 

@@ -1,7 +1,9 @@
 //! A model's files, before they are loaded.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use citric_checkpoint::END_TOKENS;
 use citric_model::{Model, check_matrices};
 use citric_pool::Pool;
 use pyo3::prelude::*;
@@ -23,6 +25,14 @@ impl Checkpoint {
     fn new(py: Python, path: PathBuf, overlay: Option<PathBuf>) -> PyResult<Self> {
         let open = || citric_checkpoint::Checkpoint::open_under(&path, overlay.as_deref());
         py.detach(open).map(Self).map_err(model_error)
+    }
+
+    #[classattr]
+    const END_TOKENS: [&'static str; END_TOKENS.len()] = END_TOKENS;
+
+    #[staticmethod]
+    fn check_support(start: &[u8]) -> PyResult<()> {
+        citric_checkpoint::check_support(start).map_err(model_error)
     }
 
     fn config<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -83,8 +93,12 @@ impl Checkpoint {
         Ok(pythonize(py, &checks)?)
     }
 
-    fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        Ok(pythonize(py, &self.0.metadata())?)
+    #[pyo3(signature = (prefix=""))]
+    fn metadata<'py>(&self, py: Python<'py>, prefix: &str) -> PyResult<Bound<'py, PyAny>> {
+        let chosen = self.0.metadata().map(|all| {
+            all.iter().filter(|(key, _)| key.starts_with(prefix)).collect::<BTreeMap<_, _>>()
+        });
+        Ok(pythonize(py, &chosen)?)
     }
 }
 

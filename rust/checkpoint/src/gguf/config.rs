@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::{end_tokens, fused};
 use crate::bind::{checked, finite_values};
 use crate::encoding::Encoding;
 use crate::fields::{
@@ -40,20 +41,7 @@ const NAMES: Names = Names {
     scalar: "layer_output_scale.weight",
 };
 
-/// Tokens that end a turn or a text. Files often name only one of theirs.
-const END_TOKENS: [&str; 9] = [
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<end_of_turn>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",
-];
-
-/// Microsoft's BitNet b1.58 2B4T, which some converters file under plain `bitnet`.
+/// The embedding table of Microsoft's BitNet b1.58 2B4T.
 const BITNET_2B4T_TABLE: [usize; 2] = [128_256, 2560];
 
 /// Gemma 3 27B scales scores by `hidden / heads`, which its files do not say.
@@ -74,7 +62,7 @@ struct Family {
     theta: f32,
 }
 
-fn family(architecture: &str, table: &[usize]) -> Result<Family> {
+fn family(architecture: &str) -> Result<Family> {
     let plain = Family {
         name: "llama",
         parts: Parts::LLAMA,
@@ -85,7 +73,6 @@ fn family(architecture: &str, table: &[usize]) -> Result<Family> {
         normed_attention: false,
         theta: 1e4,
     };
-    let bitnet = Family { name: "bitnet", parts: Parts::BITNET, ..plain };
     let gemma = Family {
         activation: Activation::GeluTanh,
         window_period: Some(6),
@@ -97,9 +84,8 @@ fn family(architecture: &str, table: &[usize]) -> Result<Family> {
         "llama" => Family { interleaved: true, ..plain },
         "qwen2" => Family { name: "qwen2", parts: Parts::QWEN2, ..plain },
         "qwen3" => Family { name: "qwen3", parts: Parts::QWEN3, ..plain },
-        "bitnet" if table != BITNET_2B4T_TABLE => bitnet,
         "bitnet" | "bitnet-b1.58" | "bitnet-25" => {
-            Family { activation: Activation::ReluSquared, ..bitnet }
+            Family { name: "bitnet", parts: Parts::BITNET, ..plain }
         }
         "gemma3" => Family { name: "gemma3", parts: Parts::GEMMA3, ..gemma },
         "gemma4" => {
@@ -109,12 +95,43 @@ fn family(architecture: &str, table: &[usize]) -> Result<Family> {
     })
 }
 
+pub fn check_architecture(architecture: &str) -> Result<()> {
+    family(architecture).map(drop)
+}
+
+/// BitNet files do not name their activation, and converters file either kind of model under either
+/// architecture. 2B4T has squared ReLU and grouped key heads. 1bitLLM's models have neither.
+fn is_like_2b4t(architecture: &str, table: &[usize], layer: &LayerConfig) -> bool {
+    let has_grouped_heads = layer.kv_heads < layer.heads;
+    match architecture {
+        "bitnet" => table == BITNET_2B4T_TABLE,
+        "bitnet-b1.58" | "bitnet-25" => table == BITNET_2B4T_TABLE || has_grouped_heads,
+        _ => false,
+    }
+}
+
+/// GGUF also holds things other than models. This says what such a file is.
+fn refuse_other_content(metadata: &Metadata, entries: &Entries) -> Result<()> {
+    let says = |key: &str, text: &str| metadata.get(key).is_some_and(|value| value == text);
+    let content = if says("general.type", "adapter") {
+        "a LoRA adapter; merge it into its base model, and load the result"
+    } else if says("general.type", "imatrix") {
+        "an importance matrix, which serves quantisation; name the model's own file"
+    } else if says("general.architecture", "clip") {
+        "the image or sound encoder (mmproj) of a model; name the model's own file"
+    } else if entries.is_empty() && metadata.contains_key("tokenizer.ggml.tokens") {
+        "a vocabulary without weights; name the model's own file"
+    } else {
+        return Ok(());
+    };
+    Err(Error::NotAModel(format!("the file is {content}")))
+}
+
 /// Takes the RoPE divisors out of `entries`, since they end up in the config.
 pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layout)> {
+    refuse_other_content(metadata, entries)?;
     let architecture = Fields::new(metadata, "").required("general.architecture", TEXT)?;
-    let table_name = format!("{}.weight", NAMES.embedding);
-    let table = entries.get(&table_name).map(|entry| entry.shape.clone());
-    let family = family(&architecture, table.as_deref().unwrap_or_default())?;
+    let mut family = family(&architecture)?;
     let prefix = format!("{architecture}.");
     let fields = Fields::new(metadata, &prefix);
     fields.refuse(&[
@@ -129,11 +146,16 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
             "choose a model that generates text",
         ));
     }
-    let table = table.ok_or(Error::MissingTensor(table_name))?;
+    let table_name = format!("{}.weight", NAMES.embedding);
+    let table = entries.get(&table_name).ok_or(Error::MissingTensor(table_name))?.shape.clone();
 
     let hidden_size = fields.required("embedding_length", SIZE)?;
     let mut ropes = Vec::new();
     let layers = layers(fields, family, entries, &mut ropes)?;
+    fused::split(entries, &layers, hidden_size)?;
+    if is_like_2b4t(&architecture, &table, &layers[0]) {
+        family.activation = Activation::ReluSquared;
+    }
     let score_width = match (family.name, layers.len()) {
         _ if family.normed_attention => 1,
         ("gemma3", GEMMA3_27B_LAYERS) => (hidden_size / layers[0].heads).max(1),
@@ -164,7 +186,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
             .filter(|&size| size > 0),
         token_rounding: is_bitnet.then_some(TokenRounding::BITNET),
         bos_token: tokenizer.or("bos_token_id", TOKENS, vec![])?.first().copied(),
-        stop_tokens: stop_tokens(tokenizer)?,
+        stop_tokens: end_tokens::read(tokenizer)?,
     };
     let key = "attention.shared_kv_layers";
     layout::share_caches(&mut config, &fields.name(key), fields.or(key, COUNT, 0)?)?;
@@ -282,17 +304,4 @@ fn global_frequencies(
         }
     }
     Ok(frequencies)
-}
-
-fn stop_tokens(tokenizer: Fields) -> Result<Vec<u32>> {
-    let mut stops = Vec::new();
-    for key in ["eos_token_id", "eot_token_id", "eom_token_id"] {
-        stops.extend(tokenizer.or(key, TOKENS, vec![])?);
-    }
-    let tokens = tokenizer.value("tokens").and_then(Value::as_array).into_iter().flatten();
-    let ends = tokens
-        .zip(0..)
-        .filter(|(text, _)| text.as_str().is_some_and(|text| END_TOKENS.contains(&text)));
-    stops.extend(ends.map(|(_, id): (_, u32)| id));
-    Ok(stops)
 }

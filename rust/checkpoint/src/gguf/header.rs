@@ -69,6 +69,15 @@ pub fn read(file: &Bytes) -> Result<Header> {
     Ok(Header { metadata, tensors })
 }
 
+/// The first key and its value, from the start of a file.
+pub fn first_pair(start: &[u8]) -> Result<(String, Value)> {
+    let mut reader = Reader { rest: start, values_left: MAX_VALUES, section: "header" };
+    // The magic, the version, and the counts of tensors and keys.
+    reader.take(MAGIC.len() + size_of::<u32>() + 2 * size_of::<u64>())?;
+    let (key, kind) = (reader.string()?, reader.u32()?);
+    Ok((key, reader.value(kind, 0)?))
+}
+
 /// Two layouts share Q2_0's id. The one with longer blocks is smaller, which the offsets show.
 fn settle_q2_0(tensors: &mut [Declared], data_bytes: usize) {
     tensors.sort_by_key(|tensor| tensor.offset);

@@ -1,13 +1,19 @@
 //! GGUF files, whole or split.
 
 mod config;
+mod end_tokens;
+mod fused;
 mod header;
 
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
 use crate::fields::{COUNT, Fields};
 use crate::source::{self, Entries, MappedFile, Source};
 use crate::{Error, Metadata, Result};
+
+pub use end_tokens::END_TOKENS;
 
 pub const MAGIC: &[u8] = b"GGUF";
 
@@ -46,6 +52,16 @@ pub fn open(path: &Path) -> Result<Source> {
 /// The keys and values of one GGUF file, which need not hold a model.
 pub fn gguf_metadata(path: &Path) -> Result<Metadata> {
     read(&MappedFile::open(path)?, &mut Entries::new())
+}
+
+/// Checks the architecture, given the first bytes of a file. Writers make it the first key.
+pub fn check_start(start: &[u8]) -> Result<()> {
+    match header::first_pair(start)? {
+        (key, Value::String(name)) if key == "general.architecture" => {
+            config::check_architecture(&name)
+        }
+        _ => Ok(()),
+    }
 }
 
 fn read(file: &MappedFile, entries: &mut Entries) -> Result<Metadata> {

@@ -95,6 +95,10 @@ fn projections(fields: Fields, entries: &Entries) -> Result<Projections> {
     if family::is_citric(entries) {
         return Ok(Projections::Citric);
     }
+    let way_out = "use the model's float weights, or a GGUF file";
+    if fields.value("quantization").is_some_and(|mlx| mlx.get("bits").is_some()) {
+        return Err(Error::unsupported("a model that MLX has quantised", way_out));
+    }
     let Some(quantization) = fields.object("quantization_config")? else {
         return Ok(if family::has_masters(entries) {
             Projections::Masters
@@ -102,9 +106,11 @@ fn projections(fields: Fields, entries: &Entries) -> Result<Projections> {
             Projections::Plain
         });
     };
-    let method = quantization.required("quant_method", TEXT)?;
+    let Some(method) = quantization.optional("quant_method", TEXT)? else {
+        let what = "quantisation with no `quant_method`, as MLX and early bitsandbytes write it,";
+        return Err(Error::unsupported(what, way_out));
+    };
     if method != "bitnet" {
-        let way_out = "use the model's float weights, or a GGUF file";
         return Err(Error::unsupported(format!("the quantisation method `{method}`"), way_out));
     }
     quantization.refuse(&[("use_rms_norm", "a norm inside each projection")])?;

@@ -187,6 +187,8 @@ pub fn is_unused(name: &str) -> bool {
 pub fn prefix_and_head(entries: &Entries) -> (&'static str, &'static str) {
     let nested =
         [("model.language_model.", "lm_head"), ("language_model.model.", "language_model.lm_head")];
-    let is_used = |(prefix, _): &(&str, &str)| entries.keys().any(|name| name.starts_with(prefix));
-    nested.into_iter().find(is_used).unwrap_or(("model.", "lm_head"))
+    let is_used = |prefix: &str| entries.keys().any(|name| name.starts_with(prefix));
+    // A model that was saved without its head has no prefix.
+    let plain = if is_used("layers.") { "" } else { "model." };
+    nested.into_iter().find(|(prefix, _)| is_used(prefix)).unwrap_or((plain, "lm_head"))
 }

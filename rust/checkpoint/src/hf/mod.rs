@@ -17,6 +17,8 @@ pub const INDEX: &str = "model.safetensors.index.json";
 /// Parsed JSON takes many times its bytes. The index of a hundred layers has 0.2 MB.
 const MAX_JSON_BYTES: usize = 4 << 20;
 
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
 /// Citric's file comes with no config. It holds Gemma 3 1B.
 const CITRIC_CONFIG: &str = r#"{
     "model_type": "gemma3_text", "vocab_size": 262144, "hidden_size": 1152,
@@ -64,6 +66,11 @@ pub fn open_files(folder: &Path, files: Vec<MappedFile>) -> Result<Source> {
     Ok(Source { files, entries, config, layout, metadata: None })
 }
 
+/// Checks the text of a `config.json` as far as that is possible without the tensors.
+pub fn check(text: &[u8]) -> Result<()> {
+    config::read(&parse(&text[..text.len().min(MAX_JSON_BYTES)])?, &Entries::new()).map(drop)
+}
+
 /// The files that an index lists, or none if there is no index.
 fn parts(index: &Path) -> Result<BTreeSet<String>> {
     let Some(json) = read_json(index)? else {
@@ -87,12 +94,16 @@ pub fn read_json(path: &Path) -> Result<Option<Metadata>> {
             Err(Error::unsupported("a JSON file of over 4 MiB", "check that it is the model's")
                 .at(path))
         }
-        Ok(bytes) => serde_json::from_slice(&bytes)
-            .map(Some)
-            .map_err(|cause| Error::Damaged(format!("it is not a JSON object: {cause}")).at(path)),
+        Ok(bytes) => parse(&bytes).map(Some).map_err(|error| error.at(path)),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(cause) => Err(Error::Io(cause).at(path)),
     }
+}
+
+fn parse(bytes: &[u8]) -> Result<Metadata> {
+    let text = str::from_utf8(bytes).map_err(|_| Error::NotUtf8)?;
+    serde_json::from_str(text.trim_start_matches(BYTE_ORDER_MARK))
+        .map_err(|cause| Error::Damaged(format!("it is not a JSON object: {cause}")))
 }
 
 fn built_in(json: &str) -> Metadata {
