@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 import tokenizers
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 CONTROL = ["<unk>", "<s>", "</s>", "<|eot_id|>"]
@@ -104,3 +104,40 @@ def write(folder, reply, *, template=TEMPLATE, context=4096, with_tokenizer=True
         settings = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": template}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def edit(file, **changes):
+    """Sets keys of a JSON file."""
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def write_gguf(folder, reply, *, control=(), keys=()):
+    """The model of `write` as a GGUF file. `keys` are without the prefix `tokenizer.`."""
+    import gguf
+
+    import tiny_gguf
+
+    write(folder / "source", reply, control=control, with_tokenizer=False)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    tensors = {
+        names.get_name(name, (".weight",)): tiny_gguf.quantized(values, "F32")
+        for name, values in load_file(folder / "source/model.safetensors").items()
+    }
+    tokens = list(dict.fromkeys([*TOKENS, *reply, *control]))
+    vocabulary = {
+        "ggml.model": "llama",
+        "ggml.tokens": tokens,
+        "ggml.scores": [0.0] * len(tokens),
+        "ggml.token_type": [3 if token in (*CONTROL, *control) else 1 for token in tokens],
+        "chat_template": TEMPLATE,
+    }
+    shape = {
+        "block_count": 1,
+        "context_length": 4096,
+        "embedding_length": 32,
+        "feed_forward_length": 32,
+        "attention.head_count": 1,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    prefixed = {f"tokenizer.{key}": value for key, value in (vocabulary | dict(keys)).items()}
+    return tiny_gguf.Gguf("llama", shape | prefixed, tensors).save(folder / "model.gguf")

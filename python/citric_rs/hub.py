@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from citric_rs import environment
+from citric_rs import _core, environment, side_files
 from citric_rs.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -30,20 +31,36 @@ _INDEX = "model.safetensors.index.json"
 MANIFEST = "citric.json"
 CITRIC_WEIGHTS = ("model-trit5.safetensors", "model-ternary.safetensors")
 _WEIGHTS = (MANIFEST, *CITRIC_WEIGHTS, "model.safetensors", _INDEX)
+ADAPTER_CONFIG = "adapter_config.json"
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 SIDE_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    *_OLDER_VOCABULARIES,
     "tokenizer_config.json",
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 )
 _LISTING_TIMEOUT_SECONDS = 30
+_GGUF_START_BYTES = 1024
 
 
 def resolve(model: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The folder or file of a model, downloaded if need be. An existing path wins over a name."""
+    found = _find(model, revision)
+    return found if isinstance(found, Path) else found.download()
+
+
+def may_download(model: str | os.PathLike[str], revision: str | None = None) -> bool:
+    """Whether `resolve` would turn to the hub."""
+    return not isinstance(_find(model, revision), Path)
+
+
+def _find(model: str | os.PathLike[str], revision: str | None) -> "Path | _Remote":
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ModelError(f"the model must be a hub name or a path, not {model!r}")
     name = os.fspath(model)
@@ -67,7 +84,7 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> Path:
     if match["file"] is not None and not match["file"].endswith(".gguf"):
         raise ModelError(f"only a .gguf file can follow the colon in {name}")
     remote = _Remote(match["repo"], match["file"], revision)
-    return remote.recall() or remote.download()
+    return remote.recall() or remote
 
 
 def resolve_checkpoint(checkpoint: str | os.PathLike[str]) -> Path:
@@ -108,6 +125,7 @@ class _Remote:
 
         revision = self.revision
 
+        @cache
         def fetch(name: str) -> Path:
             nonlocal revision
             file = Path(hf_hub_download(self.repo, name, revision=revision))
@@ -119,7 +137,9 @@ class _Remote:
             info = HfApi().model_info(
                 self.repo, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS
             )
-            files = self._gather({file.rfilename for file in info.siblings or ()}, fetch)
+            names = {file.rfilename for file in info.siblings or ()}
+            self._refuse_unsupported(names, fetch)
+            files = self._gather(names, fetch)
         except ModelError:
             raise
         except errors.RevisionNotFoundError as error:
@@ -135,15 +155,52 @@ class _Remote:
             self._receipt().write_text(json.dumps([str(file.absolute()) for file in files]))
         return self._entry(files)
 
+    def _refuse_unsupported(self, names: Collection[str], fetch: Callable[[str], Path]) -> None:
+        """Judges the model by its config or its first bytes, before gigabytes are downloaded."""
+        if self.file is not None:
+            first = self._gguf_parts(self.file)[0]
+            start = self._peek(first) if first.endswith(".gguf") and first in names else b""
+        elif any(name in names for name in _WEIGHTS):
+            # Citric's file is ternary whatever the config says of quantisation.
+            is_judged = "config.json" in names and not any(it in names for it in CITRIC_WEIGHTS)
+            start = fetch("config.json").read_bytes() if is_judged else b""
+        elif ADAPTER_CONFIG in names and not self._offer_ggufs(names):
+            raise adapter_error(self.repo, fetch(ADAPTER_CONFIG))
+        else:
+            return
+        try:
+            _core.Checkpoint.check_support(start)
+        except ModelError as error:
+            raise ModelError(f"{self.repo}: {error}") from None
+
+    def _peek(self, name: str) -> bytes:
+        """A file's first bytes. If they cannot be had, the download will say why."""
+        from huggingface_hub import get_session, hf_hub_url, utils
+
+        url = hf_hub_url(self.repo, name, revision=self.revision)
+        headers = utils.build_hf_headers()  # type: ignore[attr-defined]
+        headers["Range"] = f"bytes=0-{_GGUF_START_BYTES - 1}"
+        with (
+            suppress(Exception),
+            get_session().stream(
+                "GET", url, headers=headers, timeout=_LISTING_TIMEOUT_SECONDS
+            ) as response,
+        ):
+            return next(response.raise_for_status().iter_bytes(_GGUF_START_BYTES))
+        return b""
+
     def _cached(self) -> Path | None:
         """Whatever copy the hub client's cache holds, if its weights are all there."""
-        from huggingface_hub import constants
+        from huggingface_hub import snapshot_download
 
-        root = Path(constants.HF_HUB_CACHE, "models--" + self.repo.replace("/", "--"))
-        revision = self.revision or "main"
-        with suppress(OSError):
-            revision = (root / "refs" / revision).read_text().strip()
-        snapshot = root / "snapshots" / revision
+        try:
+            # Asking for no file keeps the client from insisting on those that we do not need.
+            folder = snapshot_download(
+                self.repo, revision=self.revision, local_files_only=True, allow_patterns=[]
+            )
+        except (OSError, ValueError):
+            return None
+        snapshot = Path(folder)
         names = {it.relative_to(snapshot).as_posix() for it in snapshot.rglob("*") if it.is_file()}
         try:
             return self._entry(self._gather(names, snapshot.joinpath))
@@ -155,7 +212,9 @@ class _Remote:
         if self.file is not None:
             wanted = self._gguf_parts(self.file)
         elif weights := next((name for name in _WEIGHTS if name in names), None):
-            wanted = [*(name for name in SIDE_FILES if name in names), weights]
+            needless = _OLDER_VOCABULARIES if "tokenizer.json" in names else ()
+            sides = (name for name in SIDE_FILES if name not in needless)
+            wanted = [*(name for name in sides if name in names), weights]
             if weights in (_INDEX, MANIFEST):
                 wanted += _shards(fetch(weights))
         else:
@@ -166,7 +225,7 @@ class _Remote:
         return [fetch(name) for name in wanted]
 
     def _entry(self, files: list[Path]) -> Path:
-        return files[0] if self.file else files[0].parent
+        return files[0] if self.file else files[-1].parent
 
     def _gguf_parts(self, file: str) -> list[str]:
         if not (part := _GGUF_PART.fullmatch(file)):
@@ -214,6 +273,14 @@ class _Remote:
             f"{self.repo} is not in the cache, and the download from {constants.ENDPOINT} failed "
             f"({reason}). Check the network connection, or give a local path"
         )
+
+
+def adapter_error(place: str, config: Path) -> ModelError:
+    base = side_files.read_json(config).get("base_model_name_or_path") or "its base model"
+    return ModelError(
+        f"{place} is a PEFT (LoRA) adapter, not a whole model; merge it into {base}, "
+        "as PEFT's merge_and_unload does, and load the result"
+    )
 
 
 def _shards(index: Path) -> list[str]:

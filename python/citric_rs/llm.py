@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from citric_rs import _core
 from citric_rs.constraints import Compiler, schema_source
 from citric_rs.detokenizer import Detokenizer
-from citric_rs.errors import RequestError
+from citric_rs.errors import CitricError, RequestError
 from citric_rs.outputs import Chunk, Completion, Info
 from citric_rs.params import Params, integer
 from citric_rs.reply import Reply
@@ -40,23 +40,31 @@ class LLM:
         chat_template: str | None,
         stop_tokens: Sequence[int],
         *,
+        tool_template: str | None = None,
         is_base_model: bool = False,
         recommended_sampling: Mapping[str, Any] | None = None,
     ) -> None:
         self.engine = engine
         self.info = Info(**engine.info())
         self.chat_template = chat_template
+        self.tool_template = tool_template
+        """What takes the place of `chat_template` in chats with tools, if anything does."""
         self.stop_tokens = tuple(stop_tokens)
         self.is_chat_model = chat_template is not None and not is_base_model
         """False for a model that continues text, even if it borrows a template for messages."""
         self.recommended_sampling = dict(recommended_sampling or {})
         """The parameters that the model's files recommend. No call applies them by itself."""
         self._tokenizer = tokenizer
+        self._prompt_tokenizer = tokenizer and tokenizer.within(self.info.context)
         self._capacity = engine.capacity()
 
     def generate(self, prompt: Prompt, **params: Any) -> Completion:
         """The whole reply to one prompt."""
-        return self.batch([prompt], **params)[0]
+        reply = self.submit(prompt, Params.parse(params))
+        try:
+            return Reply.complete([reply])[0]
+        finally:
+            reply.cancel()
 
     def stream(self, prompt: Prompt, **params: Any) -> Generator[Chunk, None, None]:
         """The reply as it is made. Closing or dropping the iterator cancels the request."""
@@ -73,8 +81,12 @@ class LLM:
         parsed = Params.parse(params)
         replies: list[Reply] = []
         try:
-            for prompt in prompts:
-                replies.append(self.submit(prompt, parsed))
+            for index, prompt in enumerate(prompts):
+                try:
+                    replies.append(self.submit(prompt, parsed))
+                except CitricError as error:
+                    error.args = (f"prompt at index {index}: {error}",)
+                    raise
             return Reply.complete(replies)
         finally:
             for reply in replies:
@@ -86,8 +98,9 @@ class LLM:
         if params.callable_tools:
             if not _is_chat(prompt):
                 raise RequestError("tools needs chat messages as the prompt")
-            variables["tools"], form = params.tools, form_of(self.chat_template or "")
-        ids = self.prompt_ids(prompt, variables)
+            variables["tools"] = params.tools
+            form = form_of(self._template(variables) or "")
+        ids = self.prompt_ids(prompt, variables, limited=True)
         tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
         grammar = self._grammar(params, form)
         splitter, markers = (
@@ -96,6 +109,7 @@ class LLM:
             else (None, set())
         )
         handovers = self._control_ids(form.ends) if form else set()
+        ends = () if params.ignore_eos else (*self.stop_tokens, *handovers)
         room = max(self._capacity - len(ids), 1)
         request = self.engine.submit(
             ids,
@@ -109,7 +123,7 @@ class LLM:
             frequency_penalty=params.frequency_penalty,
             logit_bias=params.logit_bias,
             seed=params.seed,
-            stop_tokens=() if params.ignore_eos else [*self.stop_tokens, *handovers],
+            stop_tokens=[*ends, *self._control_ids(params.stop)],
             logprobs=params.logprobs,
             speculate=None if params.speculate == "auto" else params.speculate,
             grammar=grammar,
@@ -125,11 +139,11 @@ class LLM:
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The exact head's logits after each token, `[n, vocab]`."""
-        return self.engine.logits(self.prompt_ids(token_ids))
+        return self.engine.logits(self.prompt_ids(token_ids, limited=True))
 
     def score(self, prompt: Prompt) -> NDArray[np.float32]:
         """Each token's log-probability given those before it, `[n - 1]`."""
-        return self.engine.score(self.prompt_ids(prompt))
+        return self.engine.score(self.prompt_ids(prompt, limited=True))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, after the model's BOS unless `add_special_tokens` is false."""
@@ -141,9 +155,16 @@ class LLM:
         return "".join(map(decoder.push, self._checked_ids(ids))) + decoder.finish()
 
     def prompt_ids(
-        self, prompt: Prompt, template_args: Mapping[str, Any] | None = None
+        self,
+        prompt: Prompt,
+        template_args: Mapping[str, Any] | None = None,
+        *,
+        limited: bool = False,
     ) -> list[int]:
-        """The very ids that the model reads for `prompt`."""
+        """The very ids that the model reads for `prompt`.
+
+        With `limited`, a text far beyond the context is refused before it is all tokenized.
+        """
         if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
             raise RequestError(
                 "a prompt is a str, a list of token ids or a list of chat messages, "
@@ -152,11 +173,11 @@ class LLM:
         if len(prompt) == 0:
             raise RequestError("the prompt is empty; give some text, token ids or messages")
         if _is_chat(prompt):
-            return self._chat_ids(prompt, template_args)
+            return self._chat_ids(self._encoder("chat", limited), prompt, template_args or {})
         if template_args:
             raise RequestError("template_args needs chat messages as the prompt")
         if isinstance(prompt, str):
-            return self._need_tokenizer("a text prompt").encode_prompt(prompt)
+            return self._encoder("a text prompt", limited).encode_prompt(prompt)
         return self._checked_ids(prompt)
 
     @property
@@ -221,16 +242,23 @@ class LLM:
         ids = (self.tokenizer.control_id(spelling) for spelling in spellings if spelling)
         return {id_ for id_ in ids if id_ is not None and id_ < self.info.vocab_size}
 
-    def _chat_ids(self, messages: Any, template_args: Mapping[str, Any] | None) -> list[int]:
-        tokenizer = self._need_tokenizer("chat")
-        if self.chat_template is None:
+    def _template(self, variables: Mapping[str, Any]) -> str | None:
+        return (self.tool_template if variables.get("tools") else None) or self.chat_template
+
+    def _chat_ids(
+        self, tokenizer: Tokenizer, messages: Any, variables: Mapping[str, Any]
+    ) -> list[int]:
+        if (template := self._template(variables)) is None:
             raise RequestError(
                 "this model has no chat template; give the prompt as a string, "
                 "or load the model with a chat_template"
             )
         from citric_rs import chat
 
-        return chat.encode(self.chat_template, tokenizer, messages, template_args)
+        return chat.encode(template, tokenizer, messages, variables)
+
+    def _encoder(self, feature: str, limited: bool) -> Tokenizer:
+        return (limited and self._prompt_tokenizer) or self._need_tokenizer(feature)
 
     def _checked_ids(self, ids: Iterable[Any]) -> list[int]:
         checked = [id_ if type(id_) is int else integer("a token id", id_) for id_ in ids]

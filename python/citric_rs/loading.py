@@ -101,7 +101,8 @@ def _start(source: Source, options: dict[str, Any], chat_template: str | None) -
         engine,
         tokenizer,
         chat_template or template,
-        config["stop_tokens"],
+        source.end_tokens(tokenizer, chat_template or template),
+        tool_template=None if chat_template or tokenizer is None else tokenizer.tool_template,
         is_base_model=not chat_template and source.is_base_model(tokenizer, template),
         recommended_sampling=sampling,
     )

@@ -33,7 +33,7 @@ class Reply:
         self._request = request
         self._detokenizer = detokenizer
         self._splitter = splitter
-        self._stops = StopStrings(params.stop)
+        self._stops = StopStrings(params.stop, detokenizer.tokenizer if detokenizer else None)
         self._is_one_call = bool(params.tools) and not params.parallel_tool_calls
         self._may_end_early = bool(params.stop) or self._is_one_call
         self._has_logprobs = params.logprobs is not None
@@ -91,7 +91,9 @@ class Reply:
         for index, token in enumerate(update.token_ids):
             chunk = Chunk("", [token], [Logprob(token, *logprobs[index])] if logprobs else None)
             if self._detokenizer:
-                self._fill(chunk, self._detokenizer.push(token))
+                self._fill(chunk, text := self._detokenizer.push(token))
+                if not text:
+                    chunk.text += self._stops.push_control(token)
             chunks.append(chunk)
             self._generated += 1
             if self._stops.found or (self._is_one_call and self._calls):

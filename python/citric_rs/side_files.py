@@ -4,19 +4,20 @@ import json
 from pathlib import Path
 from typing import Any
 
-from citric_rs.errors import ModelError
+from citric_rs import text_files
+from citric_rs.errors import ModelError, RequestError
 
 
 def read_text(file: Path) -> str | None:
+    """None if there is no such file."""
     try:
-        return file.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {file}: {error}") from error
+        return text_files.read(file) if file.exists() else None
+    except (RequestError, OSError) as error:
+        raise ModelError(str(error)) from error
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
     text = read_text(file)
     try:
         value = {} if text is None else json.loads(text)

@@ -34,6 +34,7 @@ class Source:
         """The arguments are those of `load`."""
         overlay = None if checkpoint is None else hub.resolve_checkpoint(checkpoint)
         path = hub.resolve(model, revision)
+        _refuse_adapter(path)
         if overlay is None:
             return cls(path, _core.Checkpoint(path), pre_tokenizer)
         from citric_rs import qtea_checkpoint
@@ -56,7 +57,7 @@ class Source:
             config = self.weights.config()
             # Gemma needs BOS, although some of its tokenizer files do not add it.
             bos = config["bos_token"] if config["architecture"].startswith("gemma") else None
-            found = tokenizer.from_folder(self.folder, bos=bos)
+            found = tokenizer.from_folder(self.folder, bos=bos, vocab_size=config["vocab_size"])
         if found is None:
             return None, None
         return found, templates.choose(found, (metadata or {}).get("general.architecture", ""))
@@ -70,14 +71,29 @@ class Source:
             return True
         if tokenizer.chat_template or template == templates.BITNET_2B4T:
             return False
-        if self.weights.metadata() is not None:
+        if self.weights.metadata("general.") is not None:
             return True
         # Citric's own models are chat models, which it downloads without the tokenizer's config.
         is_citric = any((self.folder / name).is_file() for name in hub.CITRIC_WEIGHTS)
         return (self.folder / "tokenizer_config.json").is_file() and not is_citric
 
+    def end_tokens(self, tokenizer: Tokenizer | None, template: str | None) -> list[int]:
+        """The ids at which a reply ends, in chats laid out by `template`.
+
+        Fine-tunes often leave their base model's id in the configs. Their own shows only as the
+        tokenizer's EOS, or as the control token with which the template ends a turn.
+        """
+        config = self.weights.config()
+        ends: set[int | None] = set(config["stop_tokens"])
+        if tokenizer is not None:
+            names = tokenizer.named_tokens.keys() & {"eos_token", "eot_token", "eom_token"}
+            ends |= {tokenizer.token_id(tokenizer.named_tokens[name]) for name in names}
+            written = (end for end in _core.Checkpoint.END_TOKENS if end in (template or ""))
+            ends |= set(map(tokenizer.control_id, written))
+        return sorted(id_ for id_ in ends if id_ is not None and id_ < config["vocab_size"])
+
     def recommended_sampling(self) -> dict[str, Any]:
-        if (metadata := self.weights.metadata()) is not None:
+        if (metadata := self.weights.metadata("general.sampling.")) is not None:
             return recommended.from_gguf(metadata)
         config = side_files.read_json(self.folder / "generation_config.json")
         return recommended.from_generation_config(config)
@@ -91,3 +107,14 @@ class Source:
                 f"reading text needs a tokenizer; put a tokenizer.json in {self.folder}"
             )
         return found
+
+
+def _refuse_adapter(path: Path) -> None:
+    """A folder that has a whole model beside its adapter is that model."""
+    if path.is_dir():
+        folder, weights = path, [*path.glob("*.safetensors"), *path.glob("*.gguf")]
+    else:
+        folder, weights = path.parent, [path]
+    config = folder / hub.ADAPTER_CONFIG
+    if all(file.name.startswith("adapter") for file in weights) and os.path.isfile(config):  # noqa: PTH113
+        raise hub.adapter_error(str(path), config)

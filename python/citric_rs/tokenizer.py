@@ -1,25 +1,34 @@
 """Text to token ids, and token ids to bytes."""
 
-import bisect
+import codecs
+import copy
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from citric_rs.errors import CitricError, ModelError, RequestError
-from citric_rs.side_files import read_json, read_text
+from citric_rs import tokenizer_config
+from citric_rs.detokenizer import is_start_of_any
+from citric_rs.errors import CitricError, ContextOverflowError, ModelError, RequestError
 
 # Put inside a control token's spelling, this keeps the token from being recognised. The tokenizer
 # drops it after looking for control tokens. Being random non-characters, it is in no real text.
 _BREAK = "".join(chr(0xFDD0 + byte % 32) for byte in os.urandom(10))
 
 _LONG_TEXT = 50_000
+
+# A long prompt is first measured in slices of this many characters.
+_SLICE = 16_384
+
+# Far more than real vocabularies need, and far less than Python's limit on recursion.
+_MOST_BRANCHINGS = 32
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -42,6 +51,18 @@ def blaming(culprit: str) -> Iterator[None]:
         raise ModelError(f"{culprit}: {error}; download the model again") from error
 
 
+class _Spellings(NamedTuple):
+    """Those of the control tokens, ready for searching."""
+
+    ids: dict[str, int]
+    in_order: list[str]
+    most_chars: int
+    whole: re.Pattern[str]
+    start: re.Pattern[str]
+    """Matches nothing, wherever one starts: also within another."""
+    first_char: re.Pattern[str]
+
+
 class Tokenizer:
     """A vocabulary, with what its files say about chat."""
 
@@ -52,12 +73,16 @@ class Tokenizer:
         bos: int | None = None,
         named_tokens: Mapping[str, str] | None = None,
         chat_template: str | None = None,
+        tool_template: str | None = None,
+        aliases: Mapping[int, int | None] | None = None,
     ) -> None:
         """`bos` starts every text, even if `backend` adds nothing itself.
 
         `named_tokens` are a template's variables: `bos_token`, `eos_token` and the like.
+        `tool_template` replaces `chat_template` in chats with tools. `aliases` are ids that decode
+        as another id does, or for None to nothing.
         """
-        if not isinstance(chat_template, str | None):
+        if not all(isinstance(it, str | None) for it in (chat_template, tool_template)):
             raise ModelError("the model's chat template is not a string; mend or remove it")
         backend.no_truncation()
         backend.no_padding()
@@ -67,8 +92,11 @@ class Tokenizer:
         if self.bos is not None:
             self.named_tokens.setdefault("bos_token", backend.id_to_token(self.bos) or "")
         self.chat_template = chat_template
+        self.tool_template = tool_template
 
         self._backend = backend
+        self._aliases = aliases or {}
+        self._context: int | None = None
         self._added = backend.get_added_tokens_decoder()
         self._control = {id_: token.content for id_, token in self._added.items() if token.special}
         decoder = backend.decoder.__getstate__() if backend.decoder else b""
@@ -83,16 +111,22 @@ class Tokenizer:
     def __contains__(self, token: str) -> bool:
         return self._backend.token_to_id(token) is not None
 
+    def token_id(self, token: str) -> int | None:
+        # The library cannot even be asked for a lone surrogate.
+        token_id: int | None = None
+        with suppress(UnicodeError):
+            token_id = self._backend.token_to_id(token)
+        return token_id
+
+    def within(self, context: int) -> "Tokenizer":
+        """The same tokenizer, but `encode_prompt` refuses a text far beyond `context` tokens."""
+        limited = copy.copy(self)
+        limited._context = context
+        return limited
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. The spelling of a control token gives that token."""
-        if not isinstance(text, str):
-            raise RequestError(f"only a str can be tokenized, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"the text is not valid Unicode: character {error.start} is a lone surrogate"
-            ) from None
+        _check_text(text)
         with blaming("the model's tokenizer fails on this text"):
             if len(text) > _LONG_TEXT:  # Only the call for batches lets other threads run.
                 (encoding,) = self._backend.encode_batch_fast(
@@ -107,29 +141,54 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """As `encode`, with one BOS whether or not `text` spells it, and nothing at the end."""
+        if self._context is not None and len(text) > max(self._context, _SLICE):
+            self._refuse_far_too_long(text, self._context)
         ids = self.encode(text, add_special_tokens=False)
         return ids if self.bos is None or ids[:1] == [self.bos] else [self.bos, *ids]
+
+    def _refuse_far_too_long(self, text: str, context: int) -> None:
+        """Counts tokens slice by slice, so that the work depends on `context` and not on `text`.
+
+        A cut adds a few tokens at most, which twice the context leaves ample room for.
+        """
+        _check_text(text)
+        # Such a token swallows any amount of white space beside it.
+        swallows = any(token.lstrip or token.rstrip for token in self._added.values())
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            piece = text[start : start + _SLICE]
+            count += len(self.encode(piece.strip() if swallows else piece, False))
+            if count > 2 * context + _SLICE // 64:
+                estimate = count * len(text) // (start + len(piece))
+                raise ContextOverflowError(
+                    f"the prompt is too long: it has about {estimate} tokens, but the context "
+                    f"holds {context}; shorten it, or load the model with a larger context"
+                )
 
     def escape(self, text: str) -> str:
         """Marks `text` so that none of it encodes to a control token, whatever follows it."""
         if not self._control:
             return text
-        whole, spellings, longest = self._control_spellings
-        end = len(text.rstrip())
-        starts = {match.start() for match in whole.finditer(text)}
-        for start in range(max(end - longest, 0), end):
-            # If any spelling goes on from here, the next in order does.
-            after = bisect.bisect(spellings, text[start:end])
-            if after < len(spellings) and spellings[after].startswith(text[start:end]):
-                starts.add(start)
+        spellings, end = self._spellings, len(text.rstrip())
+        starts = {match.start() for match in spellings.start.finditer(text)}
+        for match in spellings.first_char.finditer(text, end - spellings.most_chars, end):
+            if is_start_of_any(text[match.start() : end], spellings.in_order):
+                starts.add(match.start())
         cuts = [0, *sorted(start + 1 for start in starts)]
         return _BREAK.join(text[a:b] for a, b in zip(cuts, [*cuts[1:], None], strict=True))
 
+    def replace_control(self, text: str, replacement: Callable[[int], str]) -> str:
+        """`text`, with each control token's spelling replaced by what its id gives."""
+        if not self._control:
+            return text
+        spellings = self._spellings
+        return spellings.whole.sub(lambda match: replacement(spellings.ids[match[0]]), text)
+
     def is_control(self, token_id: int) -> bool:
-        return token_id in self._control
+        return self._aliases.get(token_id, token_id) in self._control
 
     def control_id(self, spelling: str) -> int | None:
-        token_id: int | None = self._backend.token_to_id(spelling)
+        token_id = self.token_id(spelling)
         return token_id if token_id in self._control else None
 
     def piece(self, token_id: int) -> bytes:
@@ -146,9 +205,10 @@ class Tokenizer:
 
     def spell(self, token_id: int) -> bytes:
         """As `piece`, without remembering it."""
-        token = self._backend.id_to_token(token_id)
-        if token is None:
+        alias = self._aliases.get(token_id, token_id)
+        if alias is None or (token := self._backend.id_to_token(alias)) is None:
             return b""
+        token_id = alias
         if self._byte_level:
             if token_id in self._added or not all(char in _BYTE_OF_CHAR for char in token):
                 return str(token).encode()
@@ -162,11 +222,28 @@ class Tokenizer:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
     @cached_property
-    def _control_spellings(self) -> tuple[re.Pattern[str], list[str], int]:
-        """A pattern that finds every start of one, all of them in order, and the most letters."""
-        spellings = sorted(self._control.values())
-        whole = re.compile(f"(?={'|'.join(map(re.escape, spellings))})")
-        return whole, spellings, max(map(len, spellings))
+    def _spellings(self) -> _Spellings:
+        spellings = sorted(set(self._control.values()))
+        pattern, first_chars = _any_of(spellings), {spelling[0] for spelling in spellings}
+        return _Spellings(
+            ids={spelling: id_ for id_, spelling in self._control.items()},
+            in_order=spellings,
+            most_chars=max(map(len, spellings)),
+            whole=re.compile(pattern),
+            start=re.compile(f"(?={pattern})"),
+            first_char=re.compile(f"[{re.escape(''.join(first_chars))}]"),
+        )
+
+
+def _check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise RequestError(f"only a str can be tokenized, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"the text is not valid Unicode: character {error.start} is a lone surrogate"
+        ) from None
 
 
 def _drop_breaks(backend: tokenizers.Tokenizer, *, late: bool) -> None:
@@ -183,34 +260,61 @@ def _present(*steps: Any) -> list[Any]:
     return [step for step in steps if step is not None]
 
 
-def from_folder(folder: Path, *, bos: int | None = None) -> Tokenizer | None:
-    """Reads `tokenizer.json` and the files beside it. None if the folder has no tokenizer."""
-    file = folder / "tokenizer.json"
-    if not file.is_file():
-        return None
-    with blaming(f"cannot read {file}"):
-        backend = tokenizers.Tokenizer.from_file(str(file))
+def _any_of(spellings: Sequence[str], depth: int = 0) -> str:
+    """A pattern for the longest of these sorted, distinct spellings.
 
-    config = read_json(folder / "special_tokens_map.json")
-    config |= read_json(folder / "tokenizer_config.json")
-    named_tokens = dict(_named_tokens(config))
+    It branches as a trie does, so that thousands like `<unused42>` are as quick to seek as a few.
+    """
+    if len(spellings) == 1 or depth == _MOST_BRANCHINGS:
+        return "|".join(map(re.escape, reversed(spellings)))
+    shared = os.path.commonprefix(spellings)  # noqa: RUF071
+    rests = (spelling[len(shared) :] for spelling in spellings)
+    branches = [_any_of(list(group), depth + 1) for _, group in groupby(rests, lambda it: it[:1])]
+    return f"{re.escape(shared)}(?:{'|'.join(reversed(branches))})"
+
+
+def from_folder(
+    folder: Path, *, bos: int | None = None, vocab_size: int | None = None
+) -> Tokenizer | None:
+    """Reads a folder's vocabulary and the files beside it. None if it has no vocabulary."""
+    names = ("tokenizer.json", "tokenizer.model", "merges.txt")
+    file = next((folder / name for name in names if (folder / name).is_file()), None)
+    if file is None:
+        return None
+    config = tokenizer_config.read(folder)
+    with blaming(f"cannot read {file}"):
+        backend, defaults = _read_vocabulary(file, config)
+    config = defaults | config
+    with blaming(f"cannot add the tokens that {folder / 'tokenizer_config.json'} lists"):
+        tokenizer_config.add_tokens(backend, config, vocab_size)
+
+    named_tokens = tokenizer_config.named_tokens(config)
     if bos is None and config.get("add_bos_token") and "bos_token" in named_tokens:
         bos = backend.token_to_id(named_tokens["bos_token"])
-
-    template = (
-        read_text(folder / "chat_template.jinja")
-        or read_json(folder / "chat_template.json").get("chat_template")
-        or config.get("chat_template")
-    )
-    if isinstance(template, list):
-        named = (entry for entry in template if isinstance(entry, dict))
-        template = {entry.get("name"): entry.get("template") for entry in named}.get("default")
+    templates = tokenizer_config.templates(folder, config)
     with blaming(f"cannot use {file}"):
-        return Tokenizer(backend, bos=bos, named_tokens=named_tokens, chat_template=template)
+        return Tokenizer(
+            backend,
+            bos=bos,
+            named_tokens=named_tokens,
+            chat_template=templates.get("default"),
+            tool_template=templates.get("tool_use"),
+        )
 
 
-def _named_tokens(config: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
-    for name, value in config.items():
-        token = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(token, str):
-            yield name, token
+def _read_vocabulary(
+    file: Path, config: Mapping[str, Any]
+) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """Also gives defaults for the config."""
+    if file.name == "tokenizer.json":
+        # As a str, Gemma's 30 MB would take five times that while they are parsed.
+        with (
+            blaming(f"cannot read {file}, which must be JSON in UTF-8"),
+            codecs.EncodedFile(file.open("rb"), "utf-8", "utf-8-sig") as recoded,
+        ):
+            return tokenizers.Tokenizer.from_buffer(recoded.read()), {}
+    from citric_rs import older_vocab
+
+    if file.name == "tokenizer.model":
+        return older_vocab.from_sentencepiece(file, config)
+    return older_vocab.from_merges(file, config), {}

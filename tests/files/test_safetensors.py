@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import citric_rs
 import tiny_models
@@ -63,6 +64,50 @@ def test_stop_tokens_are_the_union_of_both_configs(tmp_path):
     (changed("gemma3").save(tmp_path) / "generation_config.json").write_text('{"eos_token_id": 50}')
     with citric_rs.load(tmp_path) as llm:
         assert llm.stop_tokens == (1, 50, 106)
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma3"])
+def test_a_tied_matrix_may_be_stored_as_the_head(family, tmp_path):
+    table = "model.embed_tokens.weight"
+    tiny = changed(family)
+    renamed = changed(family, tensors={table: None, "lm_head.weight": tiny.tensors[table]})
+    with (
+        citric_rs.load(tiny.save(tmp_path / "table")) as expected,
+        citric_rs.load(renamed.save(tmp_path / "head")) as found,
+    ):
+        np.testing.assert_array_equal(found.logits(IDS), expected.logits(IDS))
+        assert found.info.parameters == expected.info.parameters
+
+
+def test_an_untied_model_needs_its_table(tmp_path):
+    with pytest.raises(ModelError, match=r"embed_tokens.*missing"):
+        citric_rs.load(changed("llama", tensors={"model.embed_tokens.weight": None}).save(tmp_path))
+
+
+def test_a_tied_model_may_be_saved_without_its_prefix(tmp_path):
+    tiny = changed("llama3")
+    bare = {name.removeprefix("model."): tensor for name, tensor in tiny.tensors.items()}
+    found = logits(replace(tiny, tensors=bare).save(tmp_path / "bare"))
+    np.testing.assert_array_equal(found, logits(tiny.save(tmp_path / "whole")))
+
+
+@pytest.mark.parametrize(
+    "keys", [["quantization"], ["quantization_config"], ["quantization", "quantization_config"]]
+)
+def test_an_mlx_folder_is_called_so(keys, tmp_path):
+    config = {key: {"group_size": 64, "bits": 4} for key in keys}
+    with pytest.raises(ModelError, match=r"MLX.*float weights"):
+        citric_rs.load(changed("llama", config=config).save(tmp_path))
+
+
+def test_a_peft_folder_is_called_so(tmp_path):
+    adapter = tmp_path / "adapter_model.safetensors"
+    save_file({f"base_model.model.{UP}.lora_A.weight": torch.zeros(4, 96)}, adapter)
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "own/base"}')
+    for path in (tmp_path, adapter):
+        with pytest.raises(ModelError, match=r"PEFT.*merge it into own/base"):
+            citric_rs.load(path)
+    assert logits(changed("llama").save(tmp_path)).shape == (len(IDS), tiny_models.VOCAB)
 
 
 @pytest.mark.parametrize("group", ["tensor", "row", 128, 32])

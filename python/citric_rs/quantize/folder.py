@@ -88,6 +88,7 @@ class Draft:
         """Adds the config, the tokenizer and the manifest."""
         for name in hub.SIDE_FILES:
             if (source / name).is_file():
+                (self.path / name).parent.mkdir(exist_ok=True)
                 with tensor_files.replacing(self.path / name) as file:
                     file.write((source / name).read_bytes())
         checksums = {file.name: _crc32(file) for file in sorted(self.path.glob("*.safetensors"))}
