@@ -8,6 +8,7 @@ import json
 import os
 import re
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -24,13 +25,28 @@ LISTINGS = {
     "model.safetensors.index.json": INDEX,
     "citric.json": '{"crc32": {"shared.safetensors": 0}}',
 }
+MODEL = ["config.json", "model.safetensors"]
 REPOS = {
-    "own/plain": ["config.json", "tokenizer.json", "model.safetensors", "model.bin", "onnx/m.onnx"],
+    "own/plain": [*MODEL, "tokenizer.json", "tokenizer.model", "model.bin", "onnx/m.onnx"],
     "own/split": ["model.safetensors.index.json", *(f"m-{n}.safetensors" for n in range(1, 4))],
     "own/quants": ["f16.gguf", "q/m-00001-of-00002.gguf", "q/m-00002-of-00002.gguf"],
     "own/packed": ["citric.json", "config.json", "shared.safetensors", "other.safetensors"],
     "own/gated": ["config.json", "model.safetensors"],
     hub.ALIASES["gemma3t"][0]: ["model-ternary.safetensors", "model-trit5.safetensors"],
+    "own/older": ["tokenizer.model", "additional_chat_templates/tool_use.jinja", *MODEL],
+    "own/mamba": [*MODEL, "mamba.gguf"],
+    "own/awq": MODEL,
+    "own/lora": ["adapter_config.json", "adapter_model.safetensors"],
+}
+LLAMA = {"model_type": "llama", "quantization_config": {"quant_method": "awq"}}
+GGUF_START = struct.pack(
+    "<4sIQQQ20sIQ5s", b"GGUF", 3, 1, 1, 20, b"general.architecture", 8, 5, b"mamba"
+)
+CONTENTS = {
+    ("own/mamba", "config.json"): '{"model_type": "mamba"}',
+    ("own/mamba", "mamba.gguf"): GGUF_START.decode() + "weights" * 1000,
+    ("own/awq", "config.json"): json.dumps(LLAMA),
+    ("own/lora", "adapter_config.json"): '{"base_model_name_or_path": "own/plain"}',
 }
 
 
@@ -51,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
         elif repo == "own/gated" and self.headers["Authorization"] != "Bearer made-up":
             self.answer(401, "GatedRepo")
         else:
-            self.answer(200, body=LISTINGS.get(file[0], file[0]))
+            self.answer(200, body=CONTENTS.get((repo, file[0]), LISTINGS.get(file[0], file[0])))
 
     do_HEAD = do_GET
 
@@ -88,7 +104,17 @@ def no_network():
 
 
 @pytest.fixture
-def resolve(server, tmp_path):
+def env(server, tmp_path):
+    return {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "CITRIC_CACHE": str(tmp_path / "citric"),
+    }
+
+
+@pytest.fixture
+def resolve(env):
     script = (
         "import sys; from citric_rs import ModelError, hub\n"
         "try: print(hub.resolve(*sys.argv[1:]))\n"
@@ -96,13 +122,6 @@ def resolve(server, tmp_path):
     )
 
     def run(*arguments, **variables):
-        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        env |= {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "hf"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "CITRIC_CACHE": str(tmp_path / "citric"),
-        }
         command = [sys.executable, "-c", script, *arguments]
         result = subprocess.run(command, env=env | variables, capture_output=True, text=True)
         if result.stderr.startswith("ModelError"):
@@ -128,6 +147,35 @@ def files(folder):
 )
 def test_only_the_needed_files_are_downloaded(resolve, name, expected):
     assert files(resolve(name)) == expected
+
+
+def test_an_older_vocabulary_and_the_template_for_tools_are_downloaded(resolve):
+    folder = resolve("own/older")
+    assert all((folder / name).is_file() for name in REPOS["own/older"])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("own/mamba", "own/mamba: .*`mamba`"),
+        ("own/mamba:mamba.gguf", "own/mamba: .*`mamba`"),
+        ("own/awq", "own/awq: .*`awq`"),
+        ("own/lora", "own/lora is a PEFT .* merge it into own/plain"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_before_its_weights(resolve, name, cause, tmp_path):
+    with pytest.raises(ModelError, match=cause):
+        resolve(name)
+    assert not [file for file in tmp_path.rglob("*") if file.suffix in (".safetensors", ".gguf")]
+
+
+def test_info_says_that_it_downloads(env):
+    def stderr():
+        command = [sys.executable, "-m", "citric_rs", "info", "own/plain"]
+        return subprocess.run(command, env=env, capture_output=True, text=True).stderr
+
+    assert stderr().startswith("info needs the files of own/plain, so it downloads")
+    assert "downloads" not in stderr()
 
 
 def test_all_files_come_from_the_first_ones_commit(resolve, server):

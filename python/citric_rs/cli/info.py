@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from citric_rs import _core, environment
+from citric_rs import _core, environment, hub
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, json_option, model_options
 
@@ -16,9 +16,16 @@ from citric_rs.cli.options import ModelChoice, json_option, model_options
 def info(choice: ModelChoice, name: str | None, as_json: bool) -> None:
     """Shows a model's architecture, types and sizes, and how it would run here.
 
-    Only the headers of its files are read.
+    Only the headers of its files are read, but a model on the hub is downloaded whole first.
     """
-    facts = _describe(choice.with_argument(name))
+    choice = choice.with_argument(name)
+    if hub.may_download(choice.model, choice.options.get("revision")):
+        click.echo(
+            f"info needs the files of {choice.model}, so it downloads any that are not on this "
+            "disk, the weights too. Ctrl-C stops it.",
+            err=True,
+        )
+    facts = _describe(choice)
     if as_json:
         report.print_json(facts)
     else:
