@@ -1,5 +1,6 @@
 """Chat messages to token ids, through a model's Jinja template."""
 
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,6 +13,8 @@ from citric_rs.messages import for_template
 from citric_rs.tokenizer import Tokenizer
 
 MOST_VALUES = 200_000
+
+_ROLES = ("system", "user", "assistant", "tool")
 
 Message = Mapping[str, Any]
 
@@ -27,8 +30,10 @@ def encode(
         raise RequestError("template_args cannot hold 'messages': pass them as the prompt")
     given = {"messages": for_template(template, messages), **(variables or {})}
     _check_size(given)
-    given = _plain(given, tokenizer.escape)
-    return tokenizer.encode_prompt(render(template, tokenizer.named_tokens | given))
+    given = tokenizer.named_tokens | _plain(given, tokenizer.escape)
+    text = render(template, given)
+    _check_roles(template, given, text)
+    return tokenizer.encode_prompt(text)
 
 
 def render(template: str, variables: Mapping[str, Any]) -> str:
@@ -51,6 +56,21 @@ def render(template: str, variables: Mapping[str, Any]) -> str:
         ) from error
     except Exception as error:  # A template is a program, and may fail in any way.
         raise RequestError(f"the chat template fails on these messages: {error}") from error
+
+
+def _check_roles(template: str, variables: Mapping[str, Any], text: str) -> None:
+    """Many templates pass over a role that they do not know, such as `User`, without a word."""
+    messages = variables["messages"]
+    if not (odd := {it["role"] for it in messages} - set(_ROLES)):
+        return
+    changed = [
+        it | {"content": f"?{it['content']}"} if it["role"] in odd else it for it in messages
+    ]
+    if render(template, {**variables, "messages": changed}) == text:
+        raise RequestError(
+            f"the chat template leaves out messages whose role is {reprlib.repr(min(odd))}; "
+            f"use one of {', '.join(_ROLES)}"
+        )
 
 
 def _check_size(variables: Mapping[str, Any]) -> None:

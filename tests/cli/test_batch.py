@@ -179,6 +179,7 @@ def test_two_ray_workers_give_the_same_file(job, tmp_path):
         ("IN.CSV", "id;question\n1;a, b\n2;c\n"),
         ("in.csv", "Survey\n\nid,question\n1,a\n2,b\n"),
         ("in.csv", 'a\n"b\nc"\n'),
+        ("in.csv", "sep=;\na\nb\n"),
         ("in.tsv", "1\ta\n2\tb\n"),
     ],
 )

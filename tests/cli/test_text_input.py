@@ -71,6 +71,11 @@ def test_schemas_and_templates_are_read_alike(citric, model, tmp_path, monkeypat
     assert ascii("{{ messages }}\né🍋") in said
 
 
+def test_an_empty_template_is_not_passed_over(citric, tmp_path):
+    (file := tmp_path / "chat.jinja").write_bytes("".encode("utf-8-sig"))
+    assert "is empty" in citric("serve", "./absent", "--chat-template", file, status=2).stderr
+
+
 def test_a_pipe_gets_utf_8_whatever_the_code_page(tmp_path):
     model = scripted.write(tmp_path, ["é🍋", "</s>"])
     output = subprocess.check_output(

@@ -114,6 +114,25 @@ def test_mistral_gets_ids_of_the_length_that_it_demands(rendered, published):
     assert ids[:2] == ids[2:] and len(set(ids)) == 2
 
 
+@pytest.mark.parametrize("role", ["User", " user ", "user.", "human"])
+def test_a_message_is_never_dropped_for_its_role(rendered, published, role):
+    messages = [USER | {"role": role}]
+    with pytest.raises(RequestError, match=f"role is '{role}'; use one of system, user"):
+        rendered(published("qwen2_5"), messages)
+    assert f"{role}: weather?" in rendered(scripted.TEMPLATE, messages)
+
+
+def test_a_real_reply_goes_back_as_it_came(saying):
+    call = '{"name": "f", "arguments": {"a": 1}}'
+    words = ["<think>", "hm", "</think>", "so", "<tool_call>", call, "</tool_call>", "</s>"]
+    template = """{# <tool_call> #}{% for m in messages[1:] %}
+        {{- [m.reasoning_content, m.content, m.tool_calls[0].function] | tojson }}{% endfor %}:"""
+    llm = saying(words, template=template)
+    reply = llm.generate([USER], tools=[{"name": "f"}], temperature=0, logprobs=1)
+    for message in (reply, {"role": "assistant", **dataclasses.asdict(reply)}):
+        assert llm.prompt_ids([USER, message]) == llm.tokenize(f'["hm", "so", {call}]:')
+
+
 def nested(depth):
     return json.loads('{"a": ' * depth + "1" + "}" * depth)
 

@@ -1,7 +1,7 @@
 """Calls as small models really write them."""
 
 import json
-import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -128,10 +128,11 @@ def test_a_call_after_an_unreadable_one_counts():
     assert split(Qwen, f"{bad}\n{marked(Qwen, CALL)}") == (bad, [OSLO])
 
 
-def test_many_unreadable_calls_take_little_time():
-    text, start = marked(Qwen, "{oops}") * 500, time.process_time()
+def test_each_unreadable_call_is_tried_only_a_few_times(monkeypatch):
+    monkeypatch.setattr("citric_rs.call_reader.read", read := Mock(return_value=[]))
+    text = marked(Qwen, "{oops}") * 500
     assert split(Qwen, text) == (text, [])
-    assert time.process_time() - start < 10
+    assert 500 <= read.call_count < 20 * 500
 
 
 def test_arguments_in_a_string_reach_the_caller_as_a_dict(saying):

@@ -74,7 +74,9 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise click.UsageError("--api-key is empty; give a key, or leave the flag out")
     choice = choice.with_argument(name)
-    template = chat_template and text_files.read(chat_template)
+    template = text_files.read(chat_template) if chat_template else None
+    if template is not None and not template.strip():
+        raise click.UsageError("the file of --chat-template is empty; leave the flag out")
     with server.listen(host, port) as listener, choice.load(chat_template=template) as llm:
         address, port = listener.getsockname()[:2]
         path = Path(choice.model)

@@ -21,6 +21,8 @@ def is_spreadsheet(path: Path) -> bool:
 
 def refuse_table(path: Path, first_lines: Sequence[str]) -> None:
     """Raises unless the lines that begin `path` are each a prompt."""
+    if re.fullmatch(r'"?sep=."?', first_lines[0]):
+        raise _refusal(path, "a line that names its separator")
     for separator in _SEPARATORS[_suffix(path)]:
         # A cell's length is of no account here, and `csv` has a limit on it.
         rows = [next(csv.reader([line[:50_000]], delimiter=separator)) for line in first_lines]
