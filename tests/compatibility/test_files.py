@@ -44,3 +44,11 @@ def test_a_batch_that_was_begun_is_finished(release, citric, xyz, tmp_path):
     output = shutil.copy(release / "batch" / "begun.jsonl", tmp_path)
     citric("batch", release / "batch" / "in.jsonl", "-o", output, "-m", xyz, "--resume")
     assert Path(output).read_bytes() == (release / "batch" / "whole.jsonl").read_bytes()
+
+
+def test_a_batch_of_quoted_cells_that_0_1_0_began_is_finished(citric, xyz, tmp_path):
+    (tmp_path / "in.csv").write_text('"well, then"\na\n')
+    begun = '{"prompt": "\\"well, then\\"", "text": "xyz", "finish_reason": "stop"}\n'
+    (output := tmp_path / "out").write_text(begun)
+    citric("batch", tmp_path / "in.csv", "-o", output, "-m", xyz, "--resume")
+    assert output.read_text() == begun + '{"prompt": "a", "text": "xyz", "finish_reason": "stop"}\n'

@@ -75,6 +75,9 @@ def _record_for(line: bytes, row: Row | None) -> Record | None:
     if row is None or not isinstance(record, dict) or not record.keys() & {"text", "error"}:
         return None
     expected = row.failure(record["error"]) if "error" in record else row.passed_through()
+    # Version 0.1.0 took a cell's quotes for part of the prompt.
+    if row.cell is not None and record.get("prompt") == row.cell:
+        expected["prompt"] = row.cell
     found = {key: record.get(key) for key in expected}
     return record if _as_json(found) == _as_json(expected) else None
 

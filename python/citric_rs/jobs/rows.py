@@ -28,6 +28,8 @@ class Row:
     line: int
     fields: Record
     problem: str | None = None
+    cell: str | None = None
+    """A spreadsheet's line as it was saved, with any quotes."""
 
     def passed_through(self) -> Record:
         record = {key: value for key, value in self.fields.items() if key not in _RESULTS}
@@ -67,16 +69,12 @@ def read(path: Path) -> Iterator[Row]:
     if is_spreadsheet and not is_json:
         tables.refuse_table(path, [text for _, text in first])
     for index, (number, text) in enumerate(chain(first, lines)):
-        if is_json:
-            fields, problem = _parse(text)
-        else:
-            fields, problem = (
-                {"prompt": tables.prompt(path, text) if is_spreadsheet else text},
-                None,
-            )
+        cell = text if is_spreadsheet and not is_json else None
+        prompt = text if cell is None else tables.prompt(path, cell)
+        fields, problem = _parse(text) if is_json else ({"prompt": prompt}, None)
         if _STRAY_BYTE.search(text):
             problem = "the line is not UTF-8 text; save the file as UTF-8"
-        yield Row(index, number, fields, problem)
+        yield Row(index, number, fields, problem, cell)
 
 
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
