@@ -2,11 +2,8 @@
 
 use super::Notes;
 use super::recycle::{KEPT, ORDERS, Recycler};
-use super::suffix::{self, Match};
+use super::suffix::Match;
 use crate::sampling::Noise;
-
-/// Only this many of the best matches put their token forward.
-const MATCHES: usize = 24;
 
 // The places in `Features`. Those of a match describe the longest one for the token.
 const CONSTANT: usize = 0;
@@ -59,7 +56,7 @@ pub(super) struct Nominee {
 
 pub(super) fn gather(recycler: &Recycler, notes: &Notes, history: &[u32]) -> Vec<Nominee> {
     let mut nominees = Vec::new();
-    nominate_matches(&mut nominees, history, notes.prompt_len);
+    nominate_matches(&mut nominees, notes, history);
     for (order, entry) in recycler.lookup(history) {
         let trust = 1.0 - 1.0 / entry.visits as f32;
         for (token, probability) in entry.successors() {
@@ -80,7 +77,8 @@ pub(super) fn gather(recycler: &Recycler, notes: &Notes, history: &[u32]) -> Vec
     let noise = Noise::new(notes.seed, history.len());
     for Nominee { token, features } in &mut nominees {
         features[CONSTANT] = 1.0;
-        features[IN_TEXT] = f32::from(features[MATCHED] > 0.0 || history.contains(token));
+        features[IN_TEXT] =
+            f32::from(features[MATCHED] > 0.0 || notes.index.contains(history, *token));
         features[PASSED_OVER] = notes.passed_over.get(token).map_or(0.0, |p| p.min(1.0).sqrt());
         if notes.samples() {
             features[NOISE] = notes.temperature.min(1.0) * noise.gumbel(*token) as f32;
@@ -89,17 +87,15 @@ pub(super) fn gather(recycler: &Recycler, notes: &Notes, history: &[u32]) -> Vec
     nominees
 }
 
-fn nominate_matches(nominees: &mut Vec<Nominee>, history: &[u32], prompt_len: usize) {
-    let mut matches: Vec<Match> = suffix::matches(history).collect();
-    matches.sort_by_key(|found| std::cmp::Reverse(found.length));
-    matches.truncate(MATCHES);
+fn nominate_matches(nominees: &mut Vec<Nominee>, notes: &Notes, history: &[u32]) {
+    let matches = notes.index.matches(history);
     let vote = |found: &Match| found.length.pow(2) as f32;
     let votes: f32 = matches.iter().map(vote).sum();
     for found in &matches {
         let features = nominate(nominees, history[found.next]);
         if features[MATCHED] == 0.0 {
             let (length, in_output) =
-                ((found.length as f32).ln(), f32::from(found.next >= prompt_len));
+                ((found.length as f32).ln(), f32::from(found.next >= notes.prompt_len));
             features[MATCHED] = 1.0;
             features[MATCH_LENGTH] = length;
             features[MATCH_LIKENESS] = found.likeness;

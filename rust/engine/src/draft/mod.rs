@@ -17,6 +17,7 @@ use std::collections::HashMap;
 pub(crate) use cost::CostModel;
 use ranker::Ranker;
 use recycle::Recycler;
+use suffix::SuffixIndex;
 
 use crate::backend::Candidate;
 
@@ -28,6 +29,7 @@ pub(crate) struct Notes {
     prompt_len: usize,
     temperature: f32,
     seed: u64,
+    index: SuffixIndex,
     /// The probability that each token has had so far without being chosen. What the model nearly
     /// said, it often says later.
     passed_over: HashMap<u32, f32>,
@@ -38,7 +40,14 @@ pub(crate) struct Notes {
 
 impl Notes {
     pub fn new(prompt_len: usize, temperature: f32, seed: u64) -> Self {
-        Self { prompt_len, temperature, seed, passed_over: HashMap::new(), near_miss: None }
+        Self {
+            prompt_len,
+            temperature,
+            seed,
+            index: SuffixIndex::default(),
+            passed_over: HashMap::new(),
+            near_miss: None,
+        }
     }
 
     fn samples(&self) -> bool {
@@ -71,6 +80,7 @@ impl Drafter {
     /// Learns from a row that the reply keeps: `token` was chosen after `history`, where the best
     /// tokens were `leaders`.
     pub fn learn(&mut self, notes: &mut Notes, history: &[u32], token: u32, leaders: &[Candidate]) {
+        notes.index.extend(history);
         // The ranker goes first, or this row's own forecast would give the answer away.
         let nominees = evidence::gather(&self.recycler, notes, history);
         self.rankers[usize::from(notes.samples())].learn(&nominees, token);

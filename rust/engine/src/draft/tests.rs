@@ -13,6 +13,21 @@ fn the_longest_match_beats_the_latest() {
 }
 
 #[test]
+fn the_index_finds_an_old_long_match_behind_many_short_ones() {
+    let passage: Vec<u32> = (100..120).collect();
+    let short_matches = (0..500).flat_map(|filler| [1000 + filler, 118, 119, 9]);
+    let history = [&passage[..], &[70], &Vec::from_iter(short_matches), &passage].concat();
+    for indexed in [0, 10, 1000, history.len()] {
+        let mut index = SuffixIndex::default();
+        index.extend(&history[..indexed]);
+        let found = index.matches(&history);
+        assert_eq!((history[found[0].next], found[0].length), (70, 20));
+        assert_eq!((found[1].next, found[1].length), (history.len() - 21, 2));
+        assert!(index.contains(&history, 70) && !index.contains(&history, 71));
+    }
+}
+
+#[test]
 fn recycled_leaders_serve_where_nothing_matches() {
     let (mut drafter, notes) = (Drafter::default(), Notes::new(2, 0.0, 0));
     assert!(drafter.guess(&notes, &[8, 5]).is_none());
