@@ -108,6 +108,17 @@ def test_python_exits_in_mid_stream(folder, code):
     assert output(start(f"{code}\nprint('leaving')", folder)) == "leaving"
 
 
+@pytest.mark.parametrize("call", ["llm.score([5, 6])", "llm.logits([5])"])
+def test_python_exits_while_a_daemon_thread_first_needs_numpy(folder, call):
+    code = f"""import threading, time
+assert "numpy" not in sys.modules
+threading.Thread(target=lambda: {call}, daemon=True).start()
+while "numpy" not in sys.modules:
+    time.sleep(0.001)
+print("leaving")"""
+    assert output(start(code, folder)) == "leaving"
+
+
 @linux
 def test_a_hundred_loads_leave_no_memory_threads_or_files(folder):
     def held():

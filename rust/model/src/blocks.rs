@@ -48,7 +48,7 @@ impl Product {
     }
 }
 
-/// Answers a product. `Break` gives the block up.
+/// Answers a product. `Break` gives the block up, and may leave the product empty.
 pub type Multiply<'a> = dyn Fn(&mut Product) -> ControlFlow<()> + Sync + 'a;
 
 pub struct Blocks {
@@ -192,11 +192,17 @@ impl Products<Named> for Delegate<'_> {
 
     fn project(&mut self, Ops { team, math }: Ops, linears: &[&Linear<Named>], out: &mut Rows) {
         let width = joint_width(linears.iter().map(|linear| linear.weight.1.rows()));
+        let (tokens, input_width) = (self.rounded.rows.len(), self.rounded.rows.width());
         let matrices = linears.iter().map(|linear| linear.weight.clone()).collect();
         let mut product = Product { matrices, ..Product::default() };
-        swap(&mut product.outputs, out.reshape(self.rounded.rows.len(), width));
+        swap(&mut product.outputs, out.reshape(tokens, width));
         swap(&mut product.inputs, &mut self.rounded.rows);
         self.given_up = self.given_up || (self.multiply)(&mut product).is_break();
+        if self.given_up {
+            // The rest of the block still runs, on values that no one reads.
+            product.inputs.reshape(tokens, input_width);
+            product.outputs.reshape(tokens, width);
+        }
         for (index, linear) in linears.iter().enumerate().filter(|_| !self.given_up) {
             if let Some(bias) = &linear.bias {
                 let start = product.start(index);

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 
 use crate::arguments::{Int, layout, optional_positive};
 use crate::checkpoint::Checkpoint;
+use crate::exit::call_python;
 use crate::relay::Callbacks;
 
 #[pyclass(frozen, module = "citric_rs._core")]
@@ -173,10 +174,8 @@ fn filled(
     shape: [usize; 2],
     fill: impl FnOnce(&mut [f32]),
 ) -> PyResult<Bound<'_, PyArray2<f32>>> {
-    let array = py
-        .import("numpy")?
-        .call_method1("empty", (shape, "float32"))?
-        .cast_into::<PyArray2<f32>>()?;
+    let empty = || py.import("numpy")?.call_method1("empty", (shape, "float32"));
+    let array = call_python(py, empty)?.cast_into::<PyArray2<f32>>()?;
     fill(array.readwrite().as_slice_mut()?);
     Ok(array)
 }

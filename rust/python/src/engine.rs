@@ -12,6 +12,7 @@ use pythonize::pythonize;
 use crate::arguments::{self, Int, count, optional_count, optional_positive};
 use crate::checkpoint::Checkpoint;
 use crate::errors::raise;
+use crate::exit::call_python;
 use crate::grammar::Grammar;
 use crate::relay::Callbacks;
 use crate::request::{Request, Scoring};
@@ -215,6 +216,5 @@ impl Engine {
 /// Wraps `values` without a copy.
 fn array(py: Python<'_>, values: Vec<f32>) -> PyResult<Bound<'_, PyArray1<f32>>> {
     // The numpy crate would panic if its own import failed or were interrupted.
-    py.import("numpy")?;
-    Ok(values.into_pyarray(py))
+    call_python(py, || py.import("numpy").map(|_| values.into_pyarray(py)))
 }

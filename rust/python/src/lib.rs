@@ -7,6 +7,7 @@ mod blocks;
 mod checkpoint;
 mod engine;
 mod errors;
+mod exit;
 mod grammar;
 mod machine;
 mod relay;
@@ -28,4 +29,9 @@ mod module {
     #[pymodule_export]
     #[expect(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::exit::register(module)
+    }
 }

@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 
 use crate::blocks;
 use crate::errors::raise;
+use crate::exit::call_python;
 use crate::waiting::SIGNAL_INTERVAL;
 
 #[derive(Default)]
@@ -87,7 +88,7 @@ impl Callbacks<'_> {
             let mut serve = || loop {
                 let inbox = &mut inbox;
                 match py.detach(move || inbox.recv_timeout(SIGNAL_INTERVAL)) {
-                    Ok(call) => self.answer(call)?,
+                    Ok(call) => call_python(py, || self.answer(call))?,
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return PyResult::Ok(()),
                 }
