@@ -15,13 +15,11 @@ if TYPE_CHECKING:
 # forced, which costs no step.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-# llguidance's formats let through 29 February of any year, the year 0 and a 60th second, which
-# validators refuse. These patterns narrow them.
-_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_DATE = rf"({_YEAR}-((0[13-9]|1\d)-\d\d|02-([01]\d|2[0-8]))|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
-_TIME = r"\d\d:\d\d:[0-5]"
-_CALENDAR = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}[tT]{_TIME}"}
+MOST_GRAMMAR_CHARACTERS = 4 << 20
+"""Of the grammar for all the tools of a request, and of the schemas that it is made from."""
+
+# A larger grammar is remembered only until the next, which is enough for a batch or for choices.
+_SMALL_SIZE = 20_000
 
 
 class Compiler:
@@ -31,36 +29,46 @@ class Compiler:
         pieces = [
             None if tokenizer.is_control(id_) else tokenizer.spell(id_) for id_ in range(vocab_size)
         ]
-        self._compile = lru_cache(maxsize=32)(_core.Vocabulary(pieces, ends).compile)
+        vocabulary = _core.Vocabulary(pieces, ends)
+        self._compile_small = lru_cache(maxsize=32)(vocabulary.compile)
+        self._compile_large = lru_cache(maxsize=1)(vocabulary.compile)
 
     def compile(self, kind: str, source: str) -> _core.Grammar:
+        is_small = _checked_size(kind, source) <= _SMALL_SIZE
         try:
-            return self._compile(kind, source)
+            return (self._compile_small if is_small else self._compile_large)(kind, source)
         except UnicodeEncodeError:
             raise RequestError(
                 "the constraint is not valid Unicode: it holds a lone surrogate"
             ) from None
 
 
-def _with_real_dates(schema: Any) -> Any:
-    if isinstance(schema, list | tuple):
-        return [_with_real_dates(part) for part in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    narrowed = dict(schema)
-    for key, value in schema.items():
-        match key, value:
-            case "properties" | "patternProperties" | "$defs" | "definitions", Mapping():
-                narrowed[key] = {name: _with_real_dates(part) for name, part in value.items()}
-            case "format", str() if value in _CALENDAR:
-                narrowed.setdefault("pattern", _CALENDAR[value])
-            case _ if key not in ("const", "enum"):
-                narrowed[key] = _with_real_dates(value)
-    return narrowed
+@lru_cache(maxsize=8)
+def _checked_size(kind: str, source: str) -> int:
+    from citric_rs.constraint_limits import Cost, pattern_cost, schema_cost
+
+    if kind == "regex":
+        return pattern_cost(source).size
+    if kind == "json_schema":
+        return schema_cost(json.loads(source)).size
+    total = Cost()
+    for rule in source.split("\n"):
+        body = rule.partition(": ")[2]
+        is_schema = body.startswith("%json ")
+        size = schema_cost(json.loads(body[6:])).size if is_schema else len(body) // 8
+        total = Cost(total.size + size)
+    return total.size
+
+
+def check_grammar_length(characters: int) -> None:
+    if characters > MOST_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"the constraint is too large: its grammar takes over {MOST_GRAMMAR_CHARACTERS} "
+            "characters. Use fewer tools or smaller schemas"
+        )
 
 
 def schema_source(schema: Mapping[str, Any]) -> str:
-    try:
-        return json.dumps({**_with_real_dates(schema), "x-guidance": _LAYOUT}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"a schema must hold only JSON values: {error}") from error
+    from citric_rs.schemas import rewrite
+
+    return json.dumps(rewrite(schema) | {"x-guidance": _LAYOUT})

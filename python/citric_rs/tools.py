@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from citric_rs.constraints import schema_source
+from citric_rs.constraints import check_grammar_length, schema_source
 from citric_rs.errors import RequestError
 
 if TYPE_CHECKING:
@@ -23,13 +23,19 @@ class Lark:
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self.tokenizer = tokenizer
         self._rules: list[str] = []
+        self._written = self._read = 0
 
     def rule(self, body: str) -> str:
+        self._written += len(body)
+        check_grammar_length(self._written)
         self._rules.append(f"rule_{len(self._rules)}: {body}")
         return f"rule_{len(self._rules) - 1}"
 
     def json(self, schema: Schema) -> str:
-        return self.rule(f"%json {schema_source(schema)}")
+        source = schema_source(schema)
+        self._read += len(repr(schema))
+        check_grammar_length(self._read)
+        return self.rule(f"%json {source}")
 
     def marker(self, text: str) -> str:
         """A control token, or else plain text."""
@@ -112,6 +118,8 @@ class Gemma4(Form):
     others, ends = (QUOTE,), ("<|tool_response>",)
 
     _NOTES = frozenset(("description", "title", "default", "examples"))
+    _MOST_KEYS = 200
+    """The rule for an object grows as the square of its optional keys."""
 
     def rule(self, lark: Lark, name: str, parameters: Schema) -> str:
         arguments = self._value(lark, parameters, parameters)
@@ -137,6 +145,7 @@ class Gemma4(Form):
                 return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
             case {"type": "object", "properties": {**properties}} if (
                 keys <= {"properties", "required", "additionalProperties", "$defs"}
+                and len(properties) <= self._MOST_KEYS
                 and isinstance(required := schema.get("required", []), list)
                 and all(isinstance(key, str) and key in properties for key in required)
                 and all(re.fullmatch(r"[\w-]+", str(key)) for key in properties)
@@ -147,9 +156,8 @@ class Gemma4(Form):
                     for key, value in sorted(properties.items(), key=lambda item: str(item[0]))
                 }
                 return lark.rule(f'"{{" {_listed(pairs)} "}}"')
-        return lark.json(
-            {key: root[key] for key in ("$defs", "definitions") if key in root} | dict(schema)
-        )
+        needed = ("$defs", "definitions") if "$ref" in repr(schema) else ()
+        return lark.json({key: root[key] for key in needed if key in root} | dict(schema))
 
 
 def _listed(rules: Mapping[str, bool]) -> str:

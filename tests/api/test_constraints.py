@@ -123,7 +123,7 @@ def test_the_text_is_exactly_what_the_pattern_matched(saying):
     [
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"not": {"type": "null"}, "x-guidance": {"lenient": True}}}, "not"),
-        ({"json_schema": {"type": "string", "format": "lemon"}}, "lemon"),
+        ({"json_schema": {"propertyNames": {"maxLength": 3}}}, "propertyNames"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json_schema": {"const": {1, 2}}}, "JSON values"),
         ({"json_schema": "{}"}, "dict or a Pydantic model"),

@@ -13,9 +13,10 @@ pub enum Error {
     #[error("{name} must be {expected}, not {found}")]
     Parameter { name: &'static str, expected: &'static str, found: String },
 
+    /// LiteLLM and LangChain know this error by the words "prompt is too long".
     #[error(
-        "the prompt has {tokens} tokens, but the context holds {context}: shorten the prompt, or \
-         load the model with a larger context"
+        "the prompt is too long: it has {tokens} tokens, but the context holds {context}. Shorten \
+         it, or load the model with a larger context"
     )]
     ContextOverflow { tokens: usize, context: usize },
 
