@@ -92,17 +92,20 @@ class LLM:
             for reply in replies:
                 reply.cancel()
 
-    def submit(self, prompt: Prompt, params: Params) -> Reply:
-        """Checks and queues a request. The calls above are built on this."""
+    def submit(self, prompt: Prompt, params: Params, *, like: Reply | None = None) -> Reply:
+        """Checks and queues a request. The calls above are built on this.
+
+        `like` is a reply to the same request under another seed. Its ids and grammar are reused.
+        """
         variables, form = dict(params.template_args or {}), None
         if params.callable_tools:
             if not _is_chat(prompt):
                 raise RequestError("tools needs chat messages as the prompt")
             variables["tools"] = params.tools
             form = form_of(self._template(variables) or "")
-        ids = self.prompt_ids(prompt, variables, limited=True)
+        ids = like.prompt_ids if like else self.prompt_ids(prompt, variables, limited=True)
         tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
-        grammar = self._grammar(params, form)
+        grammar = like.grammar if like else self._grammar(params, form)
         splitter, markers = (
             self._splitter(ids, params, form, may_think=grammar is None)
             if _is_chat(prompt)
@@ -135,7 +138,7 @@ class LLM:
             if tokenizer is None
             else Detokenizer(tokenizer, after=after, markers=markers, verbatim=grammar is not None)
         )
-        return Reply(request, ids, params, detokenizer, splitter)
+        return Reply(request, ids, params, detokenizer, splitter, grammar)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The exact head's logits after each token, `[n, vocab]`."""

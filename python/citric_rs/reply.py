@@ -28,8 +28,10 @@ class Reply:
         params: "Params",
         detokenizer: Detokenizer | None,
         splitter: "Splitter | None",
+        grammar: _core.Grammar | None = None,
     ) -> None:
         self.prompt_ids = prompt_ids
+        self.grammar = grammar
         self._request = request
         self._detokenizer = detokenizer
         self._splitter = splitter

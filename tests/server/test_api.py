@@ -17,9 +17,10 @@ ASK = {"model": "any", "messages": [{"role": "user", "content": "Name a lime."}]
 
 def test_a_stream_joins_to_the_whole_and_ends_with_usage(serve, smollm):
     chat = serve(smollm).client.chat.completions
-    parts = [{"type": "text", "text": "Name a "}, {"type": "text", "text": "lime."}]
+    parts = [{"type": "text", "text": "Name a"}, {"type": "text", "text": "lime."}]
+    joined = [{"role": "user", "content": "Name a\nlime."}]
     options = {"seed": -3, "n": 2, "max_tokens": 12}
-    whole = chat.create(**ASK, **options)
+    whole = chat.create(model="any", messages=joined, **options)
     events = list(
         chat.create(
             model="any",
@@ -37,7 +38,7 @@ def test_a_stream_joins_to_the_whole_and_ends_with_usage(serve, smollm):
         assert "".join(it.delta.content or "" for it in deltas) == choice.message.content
     assert whole.choices[0].message.content != whole.choices[1].message.content
     assert events[-1].choices == [] and events[-1].usage.total_tokens == whole.usage.total_tokens
-    assert whole.usage.prompt_tokens == len(smollm.prompt_ids(ASK["messages"]))
+    assert whole.usage.prompt_tokens == len(smollm.prompt_ids(joined))
     assert events[-1].usage.prompt_tokens_details.cached_tokens == 32
 
 

@@ -6,7 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
+import httpx
 import openai
 import pytest
 
@@ -132,3 +136,65 @@ def test_the_command_binds_to_loopback_and_drains_on_sigterm(tmp_path, citric):
             assert process.wait(20) == 0
         finally:
             process.kill()
+
+
+@contextmanager
+def command(folder, *flags):
+    """`citric serve` in a process of its own, and its port."""
+    model = scripted.write(folder, ["x", "y", "z"], context=1 << 20)
+    words = [sys.executable, "-m", "citric_rs", "serve", model, "--port", "0", "--threads", "1"]
+    with subprocess.Popen([*words, *flags], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, int(re.search(r"127.0.0.1:(\d+)", process.stderr.readline())[1])
+        finally:
+            process.kill()
+
+
+def test_clients_that_stall_are_dropped_but_a_long_reply_is_not(tmp_path):
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+    # The answer is far more than the sockets' buffers hold.
+    large = json.dumps({"prompt": [5] * 4000, "n": 100, "echo": True, "logprobs": 9}).encode()
+    starts = {
+        "nothing": b"",
+        "half the headers": head[:30],
+        "half the body": head % 100 + b"{",
+        "half a body that no route reads": (head % 100).replace(b"/v1", b"/v2"),
+        "never reads": head % len(large) + large,
+    }
+    with command(tmp_path, "--stall-seconds", "1") as (process, port):
+        connections = {name: socket.create_connection(("127.0.0.1", port), 30) for name in starts}
+        for name, start in starts.items():
+            connections[name].sendall(start)
+        url = f"http://127.0.0.1:{port}"
+        with httpx.stream("POST", f"{url}/v1/completions", json=ENDLESS | {"stream": True}) as it:
+            lines, end = it.iter_lines(), time.monotonic() + 2.5
+            while time.monotonic() < end:
+                assert "error" not in next(lines)
+        deadline = time.monotonic() + 60
+        while 'citric_requests_total{status="499"} 2' not in httpx.get(f"{url}/metrics").text:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        received = dict.fromkeys(starts, b"")
+        for name, connection in connections.items():
+            with connection, suppress(ConnectionResetError):
+                while data := connection.recv(1 << 20):
+                    received[name] += data
+        assert b"usage" not in received["never reads"]
+        assert received["half the body"].startswith(b"HTTP/1.1 408")
+        process.terminate()
+        assert process.stderr.read() == ""
+
+
+def test_replies_that_outlast_the_drain_end_with_an_error(tmp_path):
+    with command(tmp_path, "--drain-seconds", "1") as (process, port):
+        served = SimpleNamespace(port=port)
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        with client, post(served, ENDLESS) as whole:
+            events = client.completions.create(model="any", **ENDLESS, stream=True)
+            next(events)
+            process.terminate()
+            with pytest.raises(openai.APIError, match="server stopped"):
+                list(events)
+            assert whole.recv(100).startswith(b"HTTP/1.1 503")
+        assert process.wait(20) == 0
+        assert len(process.stderr.readlines()) == 1

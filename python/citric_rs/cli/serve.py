@@ -55,6 +55,20 @@ from citric_rs.cli.options import ModelChoice, byte_count, model_options
     show_default=True,
     help="The longest wait for replies after SIGTERM.",
 )
+@click.option(
+    "--stall-seconds",
+    type=click.FloatRange(0, 86400, min_open=True),
+    default=60,
+    metavar="N",
+    show_default=True,
+    help="The longest wait for a client to send or read.",
+)
+@click.option(
+    "--recommended-sampling/--no-recommended-sampling",
+    default=True,
+    show_default=True,
+    help="Fill what a request leaves out from the model's files.",
+)
 def serve(
     choice: ModelChoice,
     name: str | None,
@@ -67,6 +81,8 @@ def serve(
     max_body: int,
     max_requests: int,
     drain_seconds: int,
+    stall_seconds: float,
+    recommended_sampling: bool,
 ) -> None:
     """Serves /v1/chat/completions, /v1/completions, /v1/models, /health and /metrics."""
     from citric_rs import server
@@ -87,6 +103,8 @@ def serve(
             local_only=ip_address(address).is_loopback,
             max_body_bytes=max_body,
             max_requests=max_requests,
+            stall_seconds=stall_seconds,
+            recommended_sampling=recommended_sampling,
         )
         if not settings.local_only and api_key is None:
             report.note(

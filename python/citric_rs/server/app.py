@@ -13,9 +13,10 @@ from starlette.exceptions import HTTPException
 from citric_rs import LLM
 from citric_rs.server.bodies import ChatBody, TextBody
 from citric_rs.server.errors import Refusal
-from citric_rs.server.exchange import Exchange, Service
+from citric_rs.server.exchange import Exchange
 from citric_rs.server.guards import Gate
 from citric_rs.server.metrics import Metrics
+from citric_rs.server.service import Service
 from citric_rs.server.settings import Settings
 
 _PAGE_POLICY = (
@@ -26,6 +27,7 @@ _PAGE_POLICY = (
 
 def create_app(llm: LLM, settings: Settings) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    app.state.settings = settings
     service = Service(llm, settings, Metrics(llm))
     page = resources.files("citric_rs.server").joinpath("page.html").read_text("utf-8")
     card = {

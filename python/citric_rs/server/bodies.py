@@ -1,8 +1,11 @@
 """The bodies of requests. Types are checked here, and ranges by the engine."""
 
-from typing import Any, Literal
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import from_json
 
 from citric_rs.params import Params
 from citric_rs.server.errors import Refusal
@@ -10,12 +13,26 @@ from citric_rs.server.errors import Refusal
 MOST_CHOICES = 128
 MOST_ALTERNATIVES = 20
 MOST_STOPS = 64
+MOST_BIASES = 1 << 20
+"""In all the replies of a request, since each has a copy."""
+MOST_CONTAINERS = 250_000
+"""Arrays and objects in a body. The parser holds the GIL while it makes them."""
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+"""Pydantic would otherwise make an error for each wrong item, of which there may be millions."""
 
 # These label a request or hint at how to hasten it, and ask nothing of the reply.
 _LABELS = (
     *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
 )
+
+
+def _brackets(json: bytes | bytearray) -> int:
+    return json.count(b"[") + json.count(b"{")
 
 
 class _Strict(BaseModel):
@@ -26,13 +43,18 @@ class _Strict(BaseModel):
     def _drop_what_says_nothing(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        return {
+        said = {
             key: value for key, value in body.items() if value is not None and key not in _LABELS
         }
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        # One unknown field makes the error, and the others would only slow it down.
+        unknown = next((key for key in said if key not in known), None)
+        return {key: value for key, value in said.items() if key in known or key == unknown}
 
 
 class StreamOptions(_Strict):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
     include_obfuscation: Literal[False] = False
 
 
@@ -72,7 +94,7 @@ class Body(_Strict):
     frequency_penalty: float = 0.0
     logit_bias: dict[str, float] = {}
     seed: int | None = None
-    stop: str | list[str] = []
+    stop: str | _List[str] = []
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -80,70 +102,152 @@ class Body(_Strict):
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    repeat_penalty: float | None = None
+    """llama.cpp's name for it."""
     ignore_eos: bool = False
     speculate: int | Literal["auto"] = "auto"
     regex: str | None = None
 
-    def params(self, choice: int) -> Params:
-        if not all(token.isdecimal() and len(token) < 12 for token in self.logit_bias):
-            raise Refusal(400, "the keys of logit_bias must be token ids", param="logit_bias")
+    @classmethod
+    def parse(cls, raw: bytes | bytearray) -> Self:
+        # Brackets within strings do not count, but are rarely worth taking out.
+        if _brackets(raw) > MOST_CONTAINERS and _brackets(_STRING.sub(b"", raw)) > MOST_CONTAINERS:
+            raise Refusal(400, f"the body has over {MOST_CONTAINERS} arrays and objects; split it")
+        try:
+            body = from_json(raw)
+        except ValueError as error:
+            cause = str(error).replace("recursion limit exceeded", "it is nested over 200 deep")
+            raise Refusal(400, f"the body cannot be read as JSON: {cause}") from None
+        return cls.model_validate(body)
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _check_biases(cls, biases: Any) -> Any:
+        for token, bias in biases.items() if isinstance(biases, dict) else ():
+            if not (token.isdecimal() and len(token) < 12):
+                raise Refusal(400, "the keys of logit_bias must be token ids", param="logit_bias")
+            if type(bias) not in (int, float) or not abs(bias) < 1e300:
+                raise Refusal(400, f"logit_bias.{token} must be a number", param="logit_bias")
+        return biases
+
+    def prompts(self) -> list[Any]:
+        raise NotImplementedError
+
+    def reply_count(self) -> int:
+        return self.n
+
+    def params(self, defaults: Mapping[str, Any]) -> Params:
+        """Those of the first choice. `defaults` fill the fields that the request leaves out."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stops) > MOST_STOPS:
             raise Refusal(400, f"stop has over {MOST_STOPS} strings; give fewer", param="stop")
-        same = Body.model_fields.keys() & Params.__dataclass_fields__.keys()
+        if len(self.logit_bias) * self.reply_count() > MOST_BIASES:
+            raise Refusal(
+                400,
+                f"logit_bias times the number of replies is over {MOST_BIASES}; split the request",
+                param="logit_bias",
+            )
         limit = self.max_completion_tokens
+        limit = self.max_tokens if limit is None else limit
+        # -1 is how llama.cpp and vLLM say "no limit" and "no seed".
         return Params.parse(
-            {name: getattr(self, name) for name in same}
+            self._sampling(defaults)
             | {
-                "max_tokens": self.max_tokens if limit is None else limit,
+                "max_tokens": None if limit == -1 else limit,
                 "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-                "seed": None if self.seed is None else (self.seed + choice) % 2**64,
+                "seed": None if self.seed in (None, -1) else self.seed % 2**64,
                 "stop": [stop for stop in stops if stop],
                 "json_schema": self.response_format.definition(),
             }
             | self._own_params()
         )
 
+    def _sampling(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        same = Body.model_fields.keys() & Params.__dataclass_fields__.keys()
+        values = {name: getattr(self, name) for name in same}
+        values |= {name: it for name, it in defaults.items() if name not in self.model_fields_set}
+        if self.repeat_penalty is not None:
+            is_set = "repetition_penalty" in self.model_fields_set
+            if is_set and self.repetition_penalty != self.repeat_penalty:
+                raise Refusal(
+                    400,
+                    "repeat_penalty is another name for repetition_penalty; give only one",
+                    param="repeat_penalty",
+                )
+            values["repetition_penalty"] = self.repeat_penalty
+        if values["top_k"] == -1:
+            values["top_k"] = 0
+        if values["top_p"] == 0:  # The smallest nucleus is the best token alone.
+            values |= {"top_p": 1.0, "top_k": min(values["top_k"], 1) or 1}
+        return values
+
     def _own_params(self) -> dict[str, Any]:
         raise NotImplementedError
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: _List[dict[str, Any]] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
-    tools: list[dict[str, Any]] | None = None
+    tools: _List[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
+    functions: _List[dict[str, Any]] | None = None
+    function_call: Literal["auto", "none"] | dict[str, Any] | None = None
+    """With `functions`, the older form of `tools` and `tool_choice`."""
     reasoning_effort: str | None = None
-    modalities: list[Literal["text"]] = ["text"]
+    verbosity: Literal["low", "medium", "high"] | None = None
+    modalities: _List[Literal["text"]] = ["text"]
     chat_template_kwargs: dict[str, Any] = {}
 
-    def chat(self) -> list[dict[str, Any]]:
-        return [
-            it | {"role": "system"} if it.get("role") == "developer" else it for it in self.messages
-        ]
+    def prompts(self) -> list[Any]:
+        messages, call_id = [], None
+        for index, message in enumerate(self.messages):
+            match message:
+                case {"role": "developer"}:
+                    message = message | {"role": "system"}
+                case {"role": "function"}:
+                    message = message | {"role": "tool", "tool_call_id": call_id}
+                case {"function_call": dict(call), **rest} if not rest.get("tool_calls"):
+                    call_id = f"call_{index}"
+                    message = {**rest, "tool_calls": [{"id": call_id, "function": call}]}
+            messages.append(message)
+        return [messages]
 
     def _own_params(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        effort = self.reasoning_effort
-        thinking = (
-            {}
-            if effort is None
-            else {"enable_thinking": effort != "none", "reasoning_effort": effort}
-        )
-        return {
+        variables: dict[str, Any] = {"verbosity": self.verbosity} if self.verbosity else {}
+        if (effort := self.reasoning_effort) is not None:
+            variables |= {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        return self._tool_params() | {
             "logprobs": self.top_logprobs if self.logprobs else None,
-            "tools": self.tools,
-            "tool_choice": self.tool_choice,
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "template_args": thinking | self.chat_template_kwargs,
+            "template_args": variables | self.chat_template_kwargs,
+        }
+
+    def _tool_params(self) -> dict[str, Any]:
+        if self.functions is None and self.function_call is None:
+            return {
+                "tools": self.tools,
+                "tool_choice": self.tool_choice,
+                "parallel_tool_calls": self.parallel_tool_calls,
+            }
+        if self.tools is not None or self.tool_choice is not None:
+            raise Refusal(
+                400,
+                "functions and function_call go with neither tools nor tool_choice",
+                param="functions",
+            )
+        choice = self.function_call
+        return {
+            "tools": self.functions,
+            "tool_choice": {"function": choice} if isinstance(choice, dict) else choice,
+            "parallel_tool_calls": False,
         }
 
 
 class TextBody(Body):
-    prompt: str | list[str] | list[int] | list[list[int]]
+    prompt: str | _List[str] | _List[int] | _List[_List[int]]
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
     echo: bool = False
@@ -151,10 +255,12 @@ class TextBody(Body):
     suffix: Literal[""] = ""
 
     def prompts(self) -> list[Any]:
-        is_several = (
-            isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        )
-        return list(self.prompt) if is_several else [self.prompt]
+        prompt = self.prompt
+        is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt) if is_several else [prompt]
+
+    def reply_count(self) -> int:
+        return len(self.prompts()) * self.n
 
     def _own_params(self) -> dict[str, Any]:
         return {"logprobs": self.logprobs}

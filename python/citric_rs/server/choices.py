@@ -1,194 +1,144 @@
 """One reply as a choice of a response, whole or in pieces."""
 
-import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
-from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any
 
-from citric_rs import LLM, Chunk, Logprob, ToolCall
+from citric_rs import LLM, Chunk, ToolCall
 from citric_rs.detokenizer import Detokenizer
-from citric_rs.reply import Reply, join
-
-Json = dict[str, Any]
-
-_POLL_SECONDS = 0.005
-# JSON has no infinity, and this is what OpenAI writes.
-_LEAST_LOGPROB = -9999.0
+from citric_rs.reply import Reply
+from citric_rs.server.encoding import EncodedList, Json
+from citric_rs.server.logprobs import Columns, Echo, chat_columns, text_columns
 
 
-class Choice(Protocol):
-    reply: Reply
+class Choice:
+    """Give each chunk in turn to `piece`, for a stream, or to `keep` and then call `whole`."""
 
-    def chunks(self) -> AsyncIterator[Chunk]: ...
+    def __init__(self, llm: LLM, reply: Reply, echo: Echo | None = None) -> None:
+        self.reply, self.echo, self._llm = reply, echo, llm
+        self._texts: list[str] = []
+        self._columns: Columns = {}
+        self._finish_reason: str | None = None
+
+    def cancel(self) -> None:
+        self.reply.cancel()
+        if self.echo is not None:
+            self.echo.cancel()
+
+    def opening(self) -> Json | None:
+        """The piece of a stream that comes before any chunk, if there is one."""
+        return None
 
     def piece(self, chunk: Chunk) -> Json | None:
-        """For a stream. None if the chunk says nothing."""
+        """None if the chunk says nothing."""
+        raise NotImplementedError
 
-    def whole(self, chunks: Sequence[Chunk]) -> Json: ...
+    def keep(self, chunk: Chunk) -> None:
+        self._texts.append(chunk.text)
+        self._finish_reason = chunk.finish_reason
+        for name, items in (self._columns_of(chunk) or {}).items():
+            self._columns.setdefault(name, EncodedList()).runs += items.runs
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def _columns_of(self, chunk: Chunk) -> Columns | None:
+        raise NotImplementedError
 
 
-class ChatChoice:
-    def __init__(self, llm: LLM, reply: Reply) -> None:
-        self.reply, self._llm = reply, llm
-        self._calls = 0
+class ChatChoice(Choice):
+    def __init__(self, llm: LLM, reply: Reply, *, uses_functions: bool) -> None:
+        """A request that `uses_functions` gets its call in OpenAI's older shape."""
+        super().__init__(llm, reply)
+        self._uses_functions = uses_functions
+        self._reasoning: list[str] = []
+        self._calls: list[ToolCall] = []
         self._has_begun = False
-
-    def chunks(self) -> AsyncIterator[Chunk]:
-        return self.reply.astream()
 
     def piece(self, chunk: Chunk) -> Json | None:
         delta: Json = {} if self._has_begun else {"role": "assistant", "content": ""}
         self._has_begun = True
-        calls = [
-            {"index": self._calls + index, **_call(it)} for index, it in enumerate(chunk.tool_calls)
-        ]
-        self._calls += len(calls)
-        said = {"content": chunk.text, "reasoning_content": chunk.reasoning, "tool_calls": calls}
+        said = {"content": chunk.text, "reasoning_content": chunk.reasoning}
         delta |= {key: value for key, value in said.items() if value}
+        delta |= self._call_fields(chunk.tool_calls, first_index=len(self._calls))
+        self._calls += chunk.tool_calls
         if not (delta or chunk.logprobs or chunk.finish_reason):
             return None
+        return {"delta": delta} | self._ending(self._columns_of(chunk), chunk.finish_reason)
+
+    def keep(self, chunk: Chunk) -> None:
+        super().keep(chunk)
+        self._reasoning.append(chunk.reasoning)
+        self._calls += chunk.tool_calls
+
+    def whole(self) -> Json:
+        text = "".join(self._texts)
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if reasoning := "".join(self._reasoning):
+            message["reasoning_content"] = reasoning
+        if self._calls:
+            message |= {"content": text or None} | self._call_fields(self._calls, first_index=None)
+        return {"message": message} | self._ending(self._columns, self._finish_reason)
+
+    def _columns_of(self, chunk: Chunk) -> Columns | None:
+        return None if chunk.logprobs is None else chat_columns(self._llm, chunk.logprobs)
+
+    def _call_fields(self, calls: list[ToolCall], *, first_index: int | None) -> Json:
+        """Only the calls of a stream have indices."""
+        if not calls:
+            return {}
+        if self._uses_functions:
+            return {"function_call": _function(calls[0])}
+        shaped: list[Json] = [
+            {"id": it.id, "type": "function", "function": _function(it)} for it in calls
+        ]
+        if first_index is not None:
+            shaped = [{"index": index, **it} for index, it in enumerate(shaped, first_index)]
+        return {"tool_calls": shaped}
+
+    def _ending(self, columns: Columns | None, reason: str | None) -> Json:
+        is_function_call = self._uses_functions and reason == "tool_calls"
         return {
-            "delta": delta,
-            "logprobs": self._logprobs(chunk.logprobs),
-            "finish_reason": chunk.finish_reason,
+            "logprobs": {**columns, "refusal": None} if columns else None,
+            "finish_reason": "function_call" if is_function_call else reason,
         }
 
-    def whole(self, chunks: Sequence[Chunk]) -> Json:
-        reply = join(chunks)
-        message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
-        if reply.reasoning:
-            message["reasoning_content"] = reply.reasoning
-        if reply.tool_calls:
-            message |= {
-                "content": reply.text or None,
-                "tool_calls": list(map(_call, reply.tool_calls)),
-            }
-        return {
-            "message": message,
-            "logprobs": self._logprobs(reply.logprobs),
-            "finish_reason": reply.finish_reason,
-        }
 
-    def _logprobs(self, logprobs: Sequence[Logprob] | None) -> Json | None:
-        def entry(token: int, logprob: float) -> Json:
-            piece = self._llm.tokenizer.piece(token)
-            return {
-                "token": piece.decode(errors="replace"),
-                "logprob": max(logprob, _LEAST_LOGPROB),
-                "bytes": list(piece),
-            }
-
-        if logprobs is None:
-            return None
-        return {
-            "content": [
-                entry(it.token_id, it.logprob) | {"top_logprobs": [entry(*pair) for pair in it.top]}
-                for it in logprobs
-            ],
-            "refusal": None,
-        }
+def _function(call: ToolCall) -> Json:
+    return {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
 
 
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-class TextChoice:
-    def __init__(
-        self,
-        llm: LLM,
-        reply: Reply,
-        prompt: str | Sequence[int],
-        *,
-        echo: bool,
-        logprobs: int | None,
-    ) -> None:
-        self.reply, self._llm = reply, llm
-        ids = reply.prompt_ids
-        self._speller = Detokenizer(llm.tokenizer, after=ids)
-        self._echoed = _spell_prompt(llm, ids, prompt) if echo else []
+class TextChoice(Choice):
+    def __init__(self, llm: LLM, reply: Reply, prompt: Any, echo: Echo | None) -> None:
+        super().__init__(llm, reply, echo)
+        self._speller = Detokenizer(llm.tokenizer, after=reply.prompt_ids)
         # Offsets count from the start of the prompt's text, echoed or not.
-        self._offset = len(prompt) if isinstance(prompt, str) and not echo else 0
-        # The prefix cache has no log-probabilities, so the prompt is scored apart.
-        is_scored = echo and logprobs is not None
-        self._scoring = (
-            llm.engine.score_endings(ids[:1], [ids[1:]], logprobs or 0) if is_scored else None
-        )
+        self._offset = len(echo.text if echo else prompt if isinstance(prompt, str) else "")
 
-    async def chunks(self) -> AsyncIterator[Chunk]:
-        if self._echoed:
-            ids, logprobs = list(self.reply.prompt_ids), None
-            # Taken out of `self`, it is dropped, and so cancelled, when this generator is.
-            scoring, self._scoring = self._scoring, None
-            if scoring is not None:
-                while (found := scoring.wait(0)) is None:
-                    await asyncio.sleep(_POLL_SECONDS)
-                logprobs = [Logprob(id_, *entry) for id_, entry in zip(ids[1:], found, strict=True)]
-            yield Chunk("".join(self._echoed), ids, logprobs)
-        async for chunk in self.reply.astream():
-            yield chunk
+    def opening(self) -> Json | None:
+        if self.echo is None or not (self.echo.text or self.echo.columns):
+            return None
+        return {"text": self.echo.text, "logprobs": self.echo.columns, "finish_reason": None}
 
     def piece(self, chunk: Chunk) -> Json | None:
         if not (chunk.text or chunk.logprobs is not None or chunk.finish_reason):
             return None
         return {
             "text": chunk.text,
-            "logprobs": self._logprobs(chunk),
+            "logprobs": self._columns_of(chunk),
             "finish_reason": chunk.finish_reason,
         }
 
-    def whole(self, chunks: Sequence[Chunk]) -> Json:
-        parts = [part for part in map(self._logprobs, chunks) if part is not None]
-        logprobs = (
-            {key: [item for part in parts for item in part[key]] for key in parts[0]}
-            if parts
-            else None
-        )
-        return {
-            "text": "".join(chunk.text for chunk in chunks),
-            "logprobs": logprobs,
-            "finish_reason": chunks[-1].finish_reason,
-        }
+    def whole(self) -> Json:
+        text, columns = "".join(self._texts), self._columns
+        if self.echo is not None:
+            text = self.echo.text + text
+            echoed = (self.echo.columns or {}).items()
+            columns = {name: EncodedList(it.runs + columns[name].runs) for name, it in echoed}
+        return {"text": text, "logprobs": columns or None, "finish_reason": self._finish_reason}
 
-    def _logprobs(self, chunk: Chunk) -> Json | None:
-        """To be called once for each chunk, in order."""
+    def _columns_of(self, chunk: Chunk) -> Columns | None:
         if chunk.logprobs is None:
             return None
-        texts, self._echoed = self._echoed or list(map(self._speller.push, chunk.token_ids)), []
-        *offsets, self._offset = accumulate(map(len, texts), initial=self._offset)
-        # Nothing predicts a prompt's first token.
-        unscored = [None] * (len(texts) - len(chunk.logprobs))
-        scored = list(zip(texts[len(unscored) :], chunk.logprobs, strict=True))
-        return {
-            "tokens": texts,
-            "token_logprobs": unscored + [max(it.logprob, _LEAST_LOGPROB) for _, it in scored],
-            "top_logprobs": unscored + [self._alternatives(text, it) for text, it in scored],
-            "text_offset": offsets,
-        }
-
-    def _alternatives(self, text: str, entry: Logprob) -> dict[str, float]:
-        found: dict[str, float] = {}
-        for token, logprob in [*entry.top, (entry.token_id, entry.logprob)]:
-            spelled = (
-                text
-                if token == entry.token_id
-                else self._llm.tokenizer.piece(token).decode(errors="replace")
-            )
-            found.setdefault(spelled, max(logprob, _LEAST_LOGPROB))
-        return found
-
-
-def _spell_prompt(llm: LLM, ids: Sequence[int], prompt: str | Sequence[int]) -> list[str]:
-    """Each token's share of the text. A BOS that the client did not write has none."""
-    bos = llm.tokenizer.bos
-    added = int(
-        isinstance(prompt, str)
-        and ids[0] == bos
-        and not prompt.startswith(llm.detokenize([bos], False))
-    )
-    speller = Detokenizer(llm.tokenizer, skip_control=False)
-    texts = [""] * added + list(map(speller.push, ids[added:]))
-    texts[-1] += speller.finish()
-    return texts
+        texts, offset = list(map(self._speller.push, chunk.token_ids)), self._offset
+        self._offset += sum(map(len, texts))
+        return text_columns(self._llm, texts, chunk.logprobs, offset)

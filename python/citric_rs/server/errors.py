@@ -17,20 +17,29 @@ _TYPES = {
     403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
+    503: "server_error",
 }
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
     413: {"Connection": "close"},
     429: {"Retry-After": "1"},
 }
+
+# A message may quote what the client sent.
+_MESSAGE_CHARACTERS = 2000
 
 
 class Refusal(Exception):
     def __init__(
         self, status: int, message: str, *, code: str | None = None, param: str | None = None
     ) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        super().__init__(message[:_MESSAGE_CHARACTERS])
+        self.status, self.code, self.param = status, code, param and param[:_MESSAGE_CHARACTERS]
+
+    @classmethod
+    def busy(cls, cause: str) -> "Refusal":
+        return cls(429, f"{cause}; try again soon", code="rate_limit_exceeded")
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
@@ -38,7 +47,7 @@ class Refusal(Exception):
             case Refusal():
                 return error
             case ValidationError():
-                first = error.errors()[0]
+                first = error.errors(include_input=False)[0]
                 param = str(first["loc"][0]) if first["loc"] else None
                 reason = (
                     "this parameter is not supported; leave it out"

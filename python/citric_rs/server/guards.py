@@ -1,11 +1,10 @@
-"""Who may ask, and how much."""
+"""Who may ask."""
 
 import hmac
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from citric_rs.server.errors import Refusal
@@ -57,17 +56,3 @@ def _is_local(host: str) -> bool:
         return name.rpartition(".")[2] == "localhost" or bool(ip_address(name))
     except ValueError:
         return False
-
-
-async def read_body(request: Request, most_bytes: int) -> bytes:
-    too_large = Refusal(
-        413, f"the body is over {most_bytes} bytes; shorten it, or raise --max-body"
-    )
-    if int(request.headers.get("content-length", 0)) > most_bytes:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > most_bytes:
-            raise too_large
-    return bytes(body)

@@ -7,6 +7,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from citric_rs.errors import CitricError
+from citric_rs.server.connections import protocol_for
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -25,7 +26,12 @@ def listen(host: str, port: int) -> socket.socket:
 def run(app: FastAPI, listener: socket.socket, drain_seconds: int) -> None:
     """Serves until SIGTERM or Ctrl-C, then lets the replies that are under way finish."""
     config = uvicorn.Config(
-        app, log_level="warning", ws="none", timeout_graceful_shutdown=drain_seconds
+        app,
+        log_level="warning",
+        http=protocol_for(app.state.settings.stall_seconds),
+        ws="none",
+        lifespan="off",
+        timeout_graceful_shutdown=drain_seconds,
     )
     server = uvicorn.Server(config)
     # Once drained, uvicorn raises the signal again, which would kill us with a failing status.

@@ -16,4 +16,6 @@ class Settings:
     max_requests: int = 256
     """Replies that are running or queued. Each choice of a request counts."""
     stall_seconds: float = 60.0
-    """How long a client may leave its reply unread."""
+    """How long a client may take to send its headers, or its body, or leave its reply unread."""
+    recommended_sampling: bool = True
+    """Whether what the model's files recommend fills the fields that a request leaves out."""
