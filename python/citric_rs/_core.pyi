@@ -61,6 +61,9 @@ class Stats(TypedDict):
     steps: int  # passes of the model that yielded tokens, the prompt's last among them
     drafted_tokens: int
     accepted_tokens: int
+    refined_rows: int
+    rescored_rows: int
+    fallback_positions: int
     prefill_seconds: float  # from leaving the queue to the first token
     decode_seconds: float  # from the first token to the last
 
@@ -75,10 +78,19 @@ class Usage(TypedDict):
     preemptions: int
 
 @type_check_only
+class SketchWork(TypedDict):
+    refined_rows: int  # of the head, read at four bits
+    rescored_rows: int  # scored exactly
+    fallback_positions: int  # left to the exact head
+
+@type_check_only
 class HeadComparison(TypedDict):
     positions: int
     greedy_misses: int  # positions where the two heads pick different tokens
     sampled_misses: int  # the same at temperature 0.7 and top_k 40
+    full_misses: int  # at temperature 1, over the whole vocabulary
+    nucleus_misses: int  # the same with top_p 0.95
+    work: tuple[SketchWork, ...]  # for each of those four
 
 @type_check_only
 class MatrixCheck(TypedDict):

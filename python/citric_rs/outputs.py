@@ -59,6 +59,12 @@ class Stats(_Record):
     """From leaving the queue to the first token."""
     decode_seconds: float
     """From the first token to the last."""
+    refined_rows: int = 0
+    """Rows of the head that the sketch read at four bits, for all the tokens together."""
+    rescored_rows: int = 0
+    """Rows that it then scored exactly."""
+    fallback_positions: int = 0
+    """Tokens that it left to the exact head, as the quicker way."""
 
 
 @dataclass(frozen=True)

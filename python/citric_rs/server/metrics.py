@@ -12,6 +12,11 @@ from prometheus_client import (
 from citric_rs import LLM, Stats
 
 _TOKENS = ("prompt", "cached", "generated", "drafted", "accepted")
+_SKETCH = {
+    "refined_rows": "Rows of the head that the sketch read at four bits.",
+    "rescored_rows": "Rows of the head that the sketch scored exactly.",
+    "fallback_positions": "Tokens that the sketch left to the exact head.",
+}
 _GAUGES = {
     "running": ("citric_requests_running", "Replies that the engine is working on."),
     "waiting": ("citric_requests_waiting", "Replies that wait for their turn."),
@@ -52,11 +57,16 @@ class Metrics:
             )
             for kind in _TOKENS
         }
+        self._sketch = {
+            key: Counter(f"citric_{key}", text, registry=registry) for key, text in _SKETCH.items()
+        }
         self._gauges = {key: Gauge(*names, registry=registry) for key, names in _GAUGES.items()}
 
     def count(self, stats: Stats) -> None:
         for kind, counter in self._tokens.items():
             counter.inc(stats[f"{kind}_tokens"])
+        for key, counter in self._sketch.items():
+            counter.inc(stats[key])
         if stats.generated_tokens > 1:
             self._between.observe(stats.decode_seconds / (stats.generated_tokens - 1))
 

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
-use std::ops::{ControlFlow, Deref};
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{io, thread};
@@ -32,25 +32,6 @@ const CHECKSUM_PIECE_BYTES: usize = 1 << 20;
 const DECLARATION_BYTES: usize = 192;
 const PAGE_BYTES: usize = 4096;
 
-/// The bytes that `build` gives, computed only if `cache_dir` has no sound copy under `name`.
-///
-/// `name` must change whenever the bytes would. They are aligned to a page.
-pub fn blob<E: From<Error>>(
-    cache_dir: &Path,
-    name: &str,
-    build: impl FnOnce() -> Result<Vec<u8>, E>,
-) -> Result<Blob, E> {
-    const DATA: &str = "data";
-    let write = |writer: &mut Writer| -> Result<(), E> {
-        let data = build()?;
-        let at = writer.declare(DATA, "U8", [data.len(), 1]);
-        Ok(writer.write(at, &data)?)
-    };
-    let slot = Slot::new(cache_dir, name, name.into());
-    let read = |mut entries: Entries| Some(Blob(entries.remove(DATA)?.bytes));
-    slot.get_or_build(&[DATA.into()], None, &|_, _, _| ControlFlow::Continue(()), read, write)
-}
-
 /// Cached bytes, mapped from their file.
 #[derive(Clone, Debug)]
 pub struct Blob(Bytes);
@@ -69,11 +50,31 @@ pub(crate) struct Slot<'a> {
     name: &'a str,
     /// What the contents must have been made from.
     source: String,
+    /// Whether a folder that cannot be written is no error: the file then serves one load.
+    is_optional: bool,
 }
 
 impl<'a> Slot<'a> {
-    pub fn new(folder: &'a Path, name: &'a str, source: String) -> Self {
-        Self { folder, name, source }
+    pub fn new(folder: &'a Path, name: &'a str, source: String, is_optional: bool) -> Self {
+        Self { folder, name, source, is_optional }
+    }
+
+    /// The bytes that `build` gives, computed only if there is no sound copy. They are aligned to
+    /// a page.
+    pub fn blob<E: From<Error>>(
+        &self,
+        team: Option<&Team>,
+        progress: &Progress,
+        build: impl FnOnce() -> Result<Vec<u8>, E>,
+    ) -> Result<Blob, E> {
+        const DATA: &str = "data";
+        let write = |writer: &mut Writer| -> Result<(), E> {
+            let data = build()?;
+            let at = writer.declare(DATA, "U8", [data.len(), 1]);
+            Ok(writer.write(at, &data)?)
+        };
+        let read = |mut entries: Entries| Some(Blob(entries.remove(DATA)?.bytes));
+        self.get_or_build(&[DATA.into()], team, progress, read, write)
     }
 
     /// What `read` makes of the file, after `write` has made it if need be. `names` has every name
@@ -91,7 +92,15 @@ impl<'a> Slot<'a> {
         if let Some(found) = load() {
             return Ok(found);
         }
-        let _lock = self.lock(progress)?;
+        let _lock = match self.lock(progress) {
+            Err(Error::Cache { cause, .. }) if self.is_optional => {
+                // The mapping outlives the folder.
+                let folder = tempfile::tempdir().map_err(|_| self.error(cause))?;
+                let slot = Slot::new(folder.path(), self.name, self.source.clone(), false);
+                return slot.get_or_build(names, team, progress, read, write);
+            }
+            lock => lock?,
+        };
         // Whoever held the lock has probably built it.
         if let Some(found) = load() {
             return Ok(found);
@@ -258,9 +267,15 @@ impl Drop for Writer<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::ops::ControlFlow;
     use std::sync::atomic::{AtomicUsize, Ordering};
 
     use super::*;
+
+    fn blob(folder: &Path, name: &str, build: impl FnOnce() -> Result<Vec<u8>>) -> Result<Blob> {
+        let quiet = |_: &str, _, _| ControlFlow::Continue(());
+        Slot::new(folder, name, name.into(), false).blob(None, &quiet, build)
+    }
 
     /// Asks for a blob, and says whether it had to be built.
     fn was_built(folder: &Path) -> bool {
@@ -322,7 +337,7 @@ mod tests {
     #[test]
     fn waiting_for_the_lock_can_be_interrupted() {
         let folder = tempfile::tempdir().unwrap();
-        let slot = Slot::new(folder.path(), "blob", String::new());
+        let slot = Slot::new(folder.path(), "blob", String::new(), false);
         let stop = |_: &str, _, _| ControlFlow::Break(());
         let _held = slot.lock(&stop).unwrap();
         assert!(matches!(slot.lock(&stop), Err(Error::Interrupted)));

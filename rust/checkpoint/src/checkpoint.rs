@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use citric_pool::{Team, platform};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::cache::Slot;
+use crate::cache::{Blob, Slot};
 use crate::forms::QTEA_TRITS;
 use crate::layout::{self, Layout, Projections};
 use crate::pack::{self, Policy};
@@ -24,6 +24,18 @@ const KNOWN_FILES: [&str; 5] = [
     "model-ternary.safetensors",
     "model.safetensors",
     hf::INDEX,
+];
+
+/// These spell the prompts that calibration runs, so what is cached depends on them too.
+const TOKENIZER_FILES: [&str; 8] = [
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
 ];
 
 #[derive(Debug)]
@@ -89,6 +101,11 @@ impl Checkpoint {
             state += &format!(" {} {:?}", stat.len(), platform::file_times(&stat));
             file.bytes.release();
         }
+        for name in TOKENIZER_FILES.iter().filter(|_| !is_gguf) {
+            if let Ok(stat) = fs::metadata(path.with_file_name(name)) {
+                state += &format!(" {name} {} {:?}", stat.len(), platform::file_times(&stat));
+            }
+        }
         Ok(Self {
             files,
             entries,
@@ -129,7 +146,7 @@ impl Checkpoint {
         self.metadata.as_ref()
     }
 
-    /// Changes when the files or the config do. It is safe in a file name.
+    /// Changes when the weights, the config or the tokenizer do. It is safe in a file name.
     pub fn fingerprint(&self) -> String {
         format!("{}-{:016x}", self.config.architecture, self.state)
     }
@@ -154,14 +171,32 @@ impl Checkpoint {
             .into_iter()
             .collect::<Result<()>>()?;
         let policy = Policy::new(precision, &self.layout, &self.stored);
-        // Named by place, so that a new state of the model replaces the old.
-        let mut name =
-            format!("{}-{:016x}-{}", self.config.architecture, self.place, precision.name());
+        let mut name = self.cache_name(precision.name());
         if let Some(calibration) = &calibration {
             name = format!("{name}-{}", calibration.name);
         }
-        let slot = Slot::new(cache_dir, &name, self.fingerprint());
+        // Other engines open a GGUF file without writing anything, so it must load without a cache.
+        let slot = Slot::new(cache_dir, &name, self.fingerprint(), self.metadata.is_some());
         pack::prepare(self.stored.clone(), policy, calibration, &slot, team, progress)
+    }
+
+    /// What `build` makes of this model, kept in `cache_dir` if that can be written. Files of
+    /// another `name` are kept beside it; one of another `recipe` is replaced.
+    pub fn cached<E: From<Error>>(
+        &self,
+        cache_dir: &Path,
+        [name, recipe]: [&str; 2],
+        team: &Team,
+        progress: &Progress,
+        build: impl FnOnce() -> Result<Vec<u8>, E>,
+    ) -> Result<Blob, E> {
+        let (name, source) = (self.cache_name(name), format!("{}-{recipe}", self.fingerprint()));
+        Slot::new(cache_dir, &name, source, true).blob(Some(team), progress, build)
+    }
+
+    /// Files are named by the model's place, so that a new state of it replaces the old.
+    fn cache_name(&self, contents: &str) -> String {
+        format!("{}-{:016x}-{contents}", self.config.architecture, self.place)
     }
 }
 

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use citric_model::Model;
-pub use citric_model::{
-    CacheGroup, Candidate, Isa, MAX_SHORTLIST_TOP_K, PAGE_TOKENS, PageId, Query, Span,
-};
+pub use citric_model::{CacheGroup, Candidate, Costs, Isa, PAGE_TOKENS, PageId, Span};
 use citric_pool::Team;
 
 use crate::Error;
@@ -16,9 +14,28 @@ pub struct Shape {
     pub vocab_size: usize,
     pub context: usize,
     pub cache_groups: Vec<CacheGroup>,
-    pub has_sketch: bool,
+    pub sketch: Option<Sketch>,
     pub isa: Isa,
 }
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sketch {
+    pub costs: Costs,
+    /// A fixed number of tokens to take from the scan, in place of all that could win.
+    pub shortlist: Option<usize>,
+}
+
+/// The stages after a scan. `row` counts that scan's outputs.
+pub trait Rescorer: Sync {
+    /// Sets each candidate's logit to a tight upper bound.
+    fn refine(&self, row: usize, candidates: &mut [Candidate]);
+
+    /// Sets each candidate's logit to that of the exact head.
+    fn rescore(&self, row: usize, candidates: &mut [Candidate], worker: usize);
+}
+
+/// For each output an upper bound on every logit, and the means to tighten them.
+pub type Scan<'a> = (Vec<&'a mut [f32]>, Box<dyn Rescorer + 'a>);
 
 /// A model as the engine sees it. The methods mirror those of [`Model`], and share its promise:
 /// an output's bits do not depend on the other rows of its step.
@@ -34,8 +51,14 @@ pub trait Backend: Send {
     /// The exact head's logits, `[outputs.len(), vocab_size]`.
     fn logits(&mut self, team: &Team, outputs: &[usize]) -> Result<&mut [f32], Error>;
 
-    /// For each query, the sketch's best tokens with their exact logits, by rising token id.
-    fn shortlists(&mut self, team: &Team, queries: &[Query]) -> &mut [Vec<Candidate>];
+    /// Whether `logits` can begin at once.
+    fn exact_head_is_ready(&self) -> bool;
+
+    /// Spends about a millisecond on making it so.
+    fn prepare_exact_head(&mut self, team: &Team) -> Result<(), Error>;
+
+    /// One pass over the sketch.
+    fn scan(&mut self, team: &Team, outputs: &[usize]) -> Scan<'_>;
 
     fn set_profiling(&mut self, _enabled: bool) {}
 
@@ -50,7 +73,9 @@ impl Backend for Model {
             vocab_size: self.info().vocab_size,
             context: self.info().context,
             cache_groups: self.cache_groups().to_vec(),
-            has_sketch: self.has_sketch(),
+            sketch: self
+                .sketch_costs()
+                .map(|costs| Sketch { costs, shortlist: self.info().sketch_candidates }),
             isa: Isa::named(self.info().isa).expect("a model runs on this CPU"),
         }
     }
@@ -71,8 +96,17 @@ impl Backend for Model {
         Ok(Model::logits(self, team, outputs)?)
     }
 
-    fn shortlists(&mut self, team: &Team, queries: &[Query]) -> &mut [Vec<Candidate>] {
-        Model::shortlists(self, team, queries)
+    fn exact_head_is_ready(&self) -> bool {
+        Model::exact_head_is_ready(self)
+    }
+
+    fn prepare_exact_head(&mut self, team: &Team) -> Result<(), Error> {
+        Ok(Model::prepare_exact_head(self, team)?)
+    }
+
+    fn scan(&mut self, team: &Team, outputs: &[usize]) -> Scan<'_> {
+        let (bounds, rescorer) = Model::scan(self, team, outputs);
+        (bounds, Box::new(rescorer))
     }
 
     fn set_profiling(&mut self, enabled: bool) {
@@ -81,5 +115,15 @@ impl Backend for Model {
 
     fn take_profile(&mut self) -> Vec<(&'static str, Duration)> {
         Model::take_profile(self)
+    }
+}
+
+impl Rescorer for citric_model::Rescorer<'_> {
+    fn refine(&self, row: usize, candidates: &mut [Candidate]) {
+        Self::refine(self, row, candidates);
+    }
+
+    fn rescore(&self, row: usize, candidates: &mut [Candidate], worker: usize) {
+        Self::rescore(self, row, candidates, worker);
     }
 }

@@ -9,6 +9,7 @@ use citric_pool::{Pool, Team};
 
 use crate::backend::{Backend, Shape};
 use crate::cache::{Budget, KvCache, PageTable};
+use crate::comparison::Comparison;
 use crate::driver::{self, Driver};
 use crate::evaluation::{Logits, Measure, Score};
 use crate::generation::Generation;
@@ -147,10 +148,11 @@ impl Engine {
     /// Chooses a token after each of `tokens` with both heads, and counts the differences.
     pub fn compare_heads(&self, tokens: Vec<u32>) -> Result<Pending<HeadComparison>, Error> {
         self.check_prompt(&tokens)?;
-        if !self.shape.has_sketch {
+        if self.shape.sketch.is_none() {
             return Err(Error::NoSketch);
         }
-        self.evaluate(tokens, HeadComparison::default())
+        let comparison = Comparison::new(&tokens);
+        self.evaluate(tokens, comparison)
     }
 
     pub fn usage(&self) -> Result<Pending<Usage>, Error> {

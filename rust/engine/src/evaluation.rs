@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use citric_pool::Team;
-use serde::Serialize;
 
 use crate::backend::{Backend, Isa, Shape};
-use crate::head::{self, Head, Row};
+use crate::head;
 use crate::pending::Promise;
-use crate::sampling::{Noise, Sampler, logprobs};
-use crate::{Error, Logprobs, Params};
+use crate::sampling::logprobs;
+use crate::{Error, Logprobs};
 
 /// One chunk of the text, as the latest step left it.
 pub(crate) struct Chunk<'a> {
@@ -108,15 +107,11 @@ impl<T: Send> Measure for Score<T> {
         let &Shape { isa, vocab_size, .. } = chunk.shape;
         for outputs in Vec::from_iter(chunk.outputs).chunks(head::EXACT_ROWS) {
             let (targets, alternatives) = (&self.targets[self.kept.len()..], self.alternatives);
-            let found = head::map_rows(
-                team,
-                backend.logits(team, outputs)?,
-                vocab_size,
-                |row, mut scores| {
+            let found =
+                head::map_rows(team, backend.logits(team, outputs)?, vocab_size, |row, scores| {
                     check_finite(isa, scores.logits)?;
-                    logprobs(isa, &mut scores, targets[row], alternatives)
-                },
-            );
+                    logprobs(isa, &scores, targets[row], alternatives)
+                });
             for found in found {
                 self.kept.push((self.keep)(found?));
             }
@@ -126,47 +121,6 @@ impl<T: Send> Measure for Score<T> {
 
     fn take_answer(&mut self) -> Vec<T> {
         std::mem::take(&mut self.kept)
-    }
-}
-
-/// How often the sketch leads to another token than the exact head.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct HeadComparison {
-    pub positions: usize,
-    pub greedy_misses: usize,
-    /// With the default parameters, and the same noise for both heads.
-    pub sampled_misses: usize,
-}
-
-impl Measure for HeadComparison {
-    type Answer = Self;
-
-    fn read(&mut self, backend: &mut dyn Backend, team: &Team, chunk: Chunk) -> Result<(), Error> {
-        let params = Params::default();
-        let row = |(output, position)| Row {
-            output,
-            sampler: Sampler {
-                params: &params,
-                noise: Noise::new(0, position),
-                adjustments: Vec::new(),
-                mask: None,
-                report: 0,
-            },
-        };
-        let rows: Vec<Row> = chunk.outputs.zip(chunk.position + 1..).map(row).collect();
-        let [sketch, exact] =
-            [Head::Sketch, Head::Exact].map(|head| head.choose(backend, team, chunk.shape, &rows));
-        for (sketch, exact) in sketch.into_iter().zip(exact) {
-            let (sketch, exact) = (sketch?, exact?);
-            self.positions += 1;
-            self.greedy_misses += usize::from(sketch.leaders[0].token != exact.leaders[0].token);
-            self.sampled_misses += usize::from(sketch.token != exact.token);
-        }
-        Ok(())
-    }
-
-    fn take_answer(&mut self) -> Self {
-        *self
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use crate::backend::Shape;
 use crate::draft::{Drafter, Notes};
 use crate::grammar::Constraint;
+use crate::head::Outcome;
 use crate::request::{self, Reply};
 use crate::sampling::{Choice, Noise, Penalties, Sampler};
 use crate::{Error, Finish, MAX_DRAFT, Params, Request, Speculate, Stats, Update};
@@ -21,6 +22,14 @@ pub(crate) struct Generation {
     notes: Notes,
     stats: Stats,
     started: Option<Instant>,
+}
+
+/// What came of a step.
+pub(crate) struct Accepted {
+    /// Tokens of the draft that were right.
+    pub drafted: usize,
+    /// Whether the token after those must wait for the exact head.
+    pub is_postponed: bool,
 }
 
 impl Generation {
@@ -112,27 +121,26 @@ impl Generation {
         }
     }
 
-    /// Takes a step's choices: one after the last accepted token, and one after each token of the
+    /// Takes a step's outcomes: one after the last accepted token, and one after each token of the
     /// draft that `tokens` ends in. Keeps them for as long as the draft foresaw them, and sends
-    /// them to the reader. Returns how many tokens of the draft were right.
+    /// them to the reader.
     pub fn accept(
         &mut self,
         drafter: &mut Drafter,
         tokens: &mut Vec<u32>,
-        choices: Vec<Result<Choice, Error>>,
-    ) -> usize {
+        choices: Vec<Outcome>,
+    ) -> Accepted {
         let drafted = choices.len() - 1;
         let known = tokens.len() - drafted;
         let foreseen = choices.iter().zip(&tokens[known..]);
         let accepted = foreseen
-            .take_while(|&(choice, &token)| {
-                choice.as_ref().is_ok_and(|choice| choice.token == token)
-            })
+            .take_while(|&(choice, &token)| matches!(choice, Some(Ok(it)) if it.token == token))
             .count();
+        let is_postponed = choices[accepted].is_none();
 
         if self.params.speculate != Speculate::Fixed(0) {
             for (row, choice) in choices.iter().enumerate() {
-                let Ok(choice) = choice else { continue };
+                let Some(Ok(choice)) = choice else { continue };
                 let history = &tokens[..known + row];
                 if row <= accepted {
                     drafter.learn(&mut self.notes, history, choice.token, &choice.leaders);
@@ -144,16 +152,19 @@ impl Generation {
 
         tokens.truncate(known);
         let mut update = Update::default();
-        let mut kept = choices.into_iter().take(accepted + 1);
-        let outcome = kept
-            .try_for_each(|choice| self.push(tokens, choice?, &mut update))
-            .and_then(|()| self.push_forced(tokens, &mut update));
-        self.count_step(drafted, accepted, update.tokens.len());
+        let mut kept = choices.into_iter().take(accepted + 1).flatten();
+        let mut outcome = kept.try_for_each(|choice| self.push(tokens, choice?, &mut update));
+        if !is_postponed {
+            outcome = outcome.and_then(|()| self.push_forced(tokens, &mut update));
+        }
+        if !is_postponed || accepted > 0 {
+            self.count_step(drafted, accepted, update.tokens.len());
+        }
         self.reply.send(update, self.stats);
         if let Err(error) = outcome {
             self.reply.fail(error);
         }
-        accepted.min(tokens.len() - known)
+        Accepted { drafted: accepted.min(tokens.len() - known), is_postponed }
     }
 
     fn push(
@@ -166,6 +177,7 @@ impl Generation {
         if update.finish.is_some() {
             return Ok(());
         }
+        self.stats.sketch += choice.work;
         update.first_logits.extend(choice.reported);
         if self.params.stop_tokens.contains(&choice.token) {
             update.finish = Some(Finish::Stop(choice.token));

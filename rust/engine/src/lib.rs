@@ -8,6 +8,7 @@
 
 pub mod backend;
 mod cache;
+mod comparison;
 mod doorbell;
 mod draft;
 mod driver;
@@ -27,14 +28,16 @@ mod scheduler;
 mod sequence;
 mod stepper;
 mod sync;
+mod workers;
 
+pub use comparison::HeadComparison;
 pub use doorbell::Doorbell;
 pub use engine::Engine;
 pub use error::Error;
-pub use evaluation::HeadComparison;
 pub use grammar::{Grammar, Vocabulary};
 pub use limits::Limits;
 pub use params::{MAX_DRAFT, Params, Settings, Speculate};
 pub use pending::Pending;
 pub use request::{Finish, Logprobs, Request, Stats, Update};
+pub use sampling::Work;
 pub use scheduler::Usage;

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use crate::Grammar;
-use crate::backend::MAX_SHORTLIST_TOP_K;
 use crate::error::{Error, require};
 
 /// The longest draft.
@@ -109,10 +108,8 @@ impl Params {
         self.temperature == 0.0
     }
 
-    /// Whether the sketch's shortlist is enough. The parameters alone decide, never the load.
-    pub(crate) fn fits_shortlist(&self) -> bool {
-        let narrow = self.is_greedy() || (1..=MAX_SHORTLIST_TOP_K).contains(&self.top_k);
-        narrow && self.logprobs.is_none() && !self.exact_head
+    pub(crate) fn needs_all_logits(&self) -> bool {
+        self.logprobs.is_some() || self.exact_head
     }
 
     pub(crate) fn check(&self, vocab_size: usize) -> Result<(), Error> {

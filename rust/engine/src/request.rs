@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::backend::Candidate;
 use crate::process::Owner;
 use crate::sync::{lock, lock_when};
-use crate::{Doorbell, Error};
+use crate::{Doorbell, Error, Work};
 
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +53,8 @@ pub struct Stats {
     pub steps: usize,
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,
+    #[serde(flatten)]
+    pub sketch: Work,
     /// From the prompt's first step to the first token.
     pub prefill_seconds: f64,
     /// From the first token to the latest.

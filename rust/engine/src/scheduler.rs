@@ -92,7 +92,7 @@ impl Scheduler {
     pub fn plan(&mut self, backend: &mut dyn Backend) {
         self.admit();
         self.make_room(backend);
-        self.allot_rows();
+        self.allot_rows(backend.exact_head_is_ready());
         self.reserve_rows(backend);
     }
 
@@ -200,9 +200,10 @@ impl Scheduler {
 
     /// One row for each stream. Of the rows for prompts, the oldest is sure of half and the rest
     /// go to the shortest, so a question does not wait for a book, nor a book for ever.
-    fn allot_rows(&mut self) {
+    fn allot_rows(&mut self, has_exact_head: bool) {
+        let able = self.running.iter_mut().filter(|it| has_exact_head || !it.needs_exact_head);
         let (streams, mut prompts): (Vec<_>, Vec<_>) =
-            self.running.iter_mut().partition(|sequence| sequence.is_decoding());
+            able.partition(|sequence| sequence.is_decoding());
         let share = if streams.is_empty() { 1 } else { BUSY_SHARE };
         let mut left = self.step_tokens.div_ceil(share);
         streams.into_iter().for_each(|stream| stream.rows = 1);

@@ -27,6 +27,8 @@ pub(crate) struct Sequence {
     /// Other tokens to put after the first `trunk`, once the present ones are computed. Last first.
     branches: Vec<Vec<u32>>,
     trunk: usize,
+    /// Whether it can go on only once the exact head is ready.
+    pub needs_exact_head: bool,
     pub table: PageTable,
     pub job: Job,
 }
@@ -43,6 +45,7 @@ impl Sequence {
             drafted: 0,
             branches,
             trunk: 0,
+            needs_exact_head: matches!(job, Job::Evaluate(_)),
             table,
             job,
         }

@@ -7,7 +7,7 @@ use citric_pool::Team;
 use crate::backend::{Backend, Shape, Span};
 use crate::draft::{CostModel, Drafter};
 use crate::evaluation::Chunk;
-use crate::head::{Head, Row};
+use crate::head::{self, Row};
 use crate::scheduler::Scheduler;
 use crate::sequence::{Job, Sequence};
 use crate::{Error, Speculate};
@@ -21,6 +21,8 @@ pub(crate) struct Stepper {
     shape: Shape,
     drafter: Drafter,
     costs: CostModel,
+    /// How long the latest step took.
+    latest: Duration,
     /// Time spent in steps, while profiling.
     profiled: Option<Duration>,
 }
@@ -33,13 +35,15 @@ impl Stepper {
             scheduler,
             drafter: Drafter::default(),
             costs: CostModel::default(),
+            latest: Duration::ZERO,
             profiled: None,
         }
     }
 
     pub fn step(&mut self, team: &Team) {
-        let began = Instant::now();
         self.retire();
+        self.prepare_exact_head(team);
+        let began = Instant::now();
         self.scheduler.plan(&mut *self.backend);
         self.draft();
 
@@ -62,6 +66,7 @@ impl Stepper {
         self.scheduler.commit(&mut *self.backend);
 
         let elapsed = began.elapsed();
+        self.latest = elapsed;
         if only_decodes {
             self.costs.observe(streams, rows, elapsed.as_secs_f32());
         } else {
@@ -92,6 +97,21 @@ impl Stepper {
             phases.push((OWN_PHASE, total.saturating_sub(in_model)));
         }
         phases
+    }
+
+    /// While a sequence waits for the exact head, lays out a part of it before each step. That adds
+    /// about a quarter to the other sequences' steps, where all at once it would stop them.
+    fn prepare_exact_head(&mut self, team: &Team) {
+        let (began, running) = (Instant::now(), &mut self.scheduler.running);
+        while !self.backend.exact_head_is_ready() && running.iter().any(|it| it.needs_exact_head) {
+            if let Err(error) = self.backend.prepare_exact_head(team) {
+                let waiting = running.iter_mut().filter(|sequence| sequence.needs_exact_head);
+                return waiting.for_each(|sequence| sequence.fail(error.clone()));
+            }
+            if began.elapsed() >= self.latest / 4 {
+                return;
+            }
+        }
     }
 
     /// Extends the streams by their drafts. The automatic ones compete for the rows that pay.
@@ -148,22 +168,20 @@ fn read_outputs(
     drafter: &mut Drafter,
     batch: Vec<&mut Sequence>,
 ) {
-    // All the rows of a head go through it together, since its weights are read once for all.
-    let mut rows = [Vec::new(), Vec::new()];
-    let mut first = 0;
+    // All the rows go through the head together, since its weights are read once for all.
+    let (mut rows, mut first) = (Vec::new(), 0);
     for sequence in &batch {
         if let Job::Generate(generation) = &sequence.job {
             let known = sequence.tokens.len() - sequence.drafted;
-            let head = Head::serving(&generation.params, shape);
-            rows[head as usize].extend((0..sequence.outputs()).map(|row| Row {
+            rows.extend((0..sequence.outputs()).map(|row| Row {
                 output: first + row,
                 sampler: generation.sampler(&sequence.tokens[..known + row], row),
+                follows: (row > 0).then(|| sequence.tokens[known + row - 1]),
             }));
         }
         first += sequence.outputs();
     }
-    let mut choices = [Head::Sketch, Head::Exact]
-        .map(|head| head.choose(backend, team, shape, &rows[head as usize]).into_iter());
+    let mut choices = head::choose(backend, team, shape, &rows).into_iter();
 
     let mut first = 0;
     for sequence in batch {
@@ -172,9 +190,11 @@ fn read_outputs(
         let mut gained = sequence.rows - sequence.drafted;
         match &mut sequence.job {
             Job::Generate(generation) if reaches_end => {
-                let head = Head::serving(&generation.params, shape);
-                let own = choices[head as usize].by_ref().take(outputs).collect();
-                gained += generation.accept(drafter, &mut sequence.tokens, own);
+                let own = choices.by_ref().take(outputs).collect();
+                let accepted = generation.accept(drafter, &mut sequence.tokens, own);
+                // The row of a postponed token is computed again.
+                gained = gained + accepted.drafted - usize::from(accepted.is_postponed);
+                sequence.needs_exact_head = accepted.is_postponed;
             }
             Job::Generate(_) => {}
             Job::Evaluate(evaluation) => {

@@ -160,7 +160,7 @@ fn kernels(criterion: &mut Criterion) {
     measure(criterion, pool, ["one token", "signs"], streamed(), || {
         let (bytes, mut tables, chunk) =
             (filled(), [Tables::default()], 8 * signs::band_bytes(COLS));
-        tables[0].set(&noise(COLS), 0.0);
+        tables[0].set(&noise(COLS));
         move |team: &Team| {
             team.for_each(bytes.len() / chunk, |item, _| {
                 isa.add_sign_products(

@@ -101,6 +101,13 @@ impl Isa {
         })
     }
 
+    /// Calls `body` where the compiler may vectorise it with these instructions. Only what is
+    /// inlined into it gains, so mark the closure `#[inline(always)]`.
+    #[inline(always)]
+    pub fn vectorized<R>(self, body: impl FnOnce() -> R) -> R {
+        dispatch!(self, |s| body())
+    }
+
     /// Hints that `bytes` will soon be read.
     pub fn prefetch(self, bytes: &[u8]) {
         let lines = bytes.iter().step_by(64).chain(bytes.last());

@@ -31,6 +31,7 @@ mod floats;
 mod inputs;
 pub mod limits;
 pub mod matrix;
+pub mod nibbles;
 pub mod signs;
 
 pub use elementwise::Activation;

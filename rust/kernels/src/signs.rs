@@ -49,14 +49,13 @@ pub struct Tables {
 }
 
 impl Tables {
-    /// Rounds the sums of `query`, which is whole blocks long. `bias` joins each dot product
-    /// before the row's scale does.
-    pub fn set(&mut self, query: &[f32], bias: f32) {
+    /// Rounds the sums of `query`, which is whole blocks long.
+    pub fn set(&mut self, query: &[f32]) {
         assert!(query.len().is_multiple_of(BLOCK) && query.len() <= MAX_COLS);
         let quads = query.as_chunks::<4>().0;
         let reach = |quad: &[f32; 4]| quad.iter().map(|x| x.abs()).sum::<f32>();
         self.step = 2.0 * quads.iter().map(reach).fold(1e-20, f32::max) / f32::from(MAX_ENTRY);
-        self.offset = bias - quads.iter().map(reach).sum::<f32>();
+        self.offset = -quads.iter().map(reach).sum::<f32>();
         self.blocks.resize(query.len() / BLOCK, Default::default());
         let factor = 1.0 / self.step;
         for (table, quad) in self.blocks.as_flattened_mut().iter_mut().zip(quads) {
@@ -69,6 +68,11 @@ impl Tables {
             }
             *table = sums.map(|sum| (sum.abs() + 8_388_608.0).to_bits() as u8);
         }
+    }
+
+    /// The distance between two values that the sum of four columns can be rounded to.
+    pub fn step(&self) -> f32 {
+        self.step
     }
 }
 

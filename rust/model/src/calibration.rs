@@ -35,7 +35,7 @@ pub fn importance(
     // One cache type for all, so that the weights do not depend on the `kv` option.
     let mut state = State::new(Cache::new(config, options.isa, CacheType::F16));
     let mut observer = Observer { kernels, importance: Importance::new() };
-    hidden_states(&mut transformer, &mut observer, &mut state, &mut head, options, team, progress)?;
+    sample_text(&mut transformer, &mut observer, &mut state, &mut head, options, team, progress)?;
     Ok(observer.importance)
 }
 
@@ -72,8 +72,16 @@ impl Products<Matrix> for Observer {
     }
 }
 
-/// The final hidden state at each sampled position, by sequence.
-pub fn hidden_states(
+/// The seed prompts that this model can run.
+pub fn seed_prompts(config: &Config, options: &Options) -> Vec<Vec<u32>> {
+    let is_usable = |prompt: &Vec<u32>| {
+        !prompt.is_empty() && prompt.iter().all(|&token| (token as usize) < config.vocab_size)
+    };
+    (options.seed_prompts)().into_iter().filter(is_usable).collect()
+}
+
+/// Has the model continue the seed prompts.
+fn sample_text(
     transformer: &mut Transformer<Matrix>,
     products: &mut impl Products<Matrix>,
     state: &mut State,
@@ -81,13 +89,10 @@ pub fn hidden_states(
     options: &Options,
     team: &Team,
     progress: &Progress,
-) -> Result<Vec<Vec<Vec<f32>>>, Error> {
+) -> Result<(), Error> {
     let (vocab, bos) = (transformer.config.vocab_size, transformer.config.bos_token);
     let rng = &mut Rng::with_seed(SEED);
-    let is_usable = |prompt: &Vec<u32>| {
-        !prompt.is_empty() && prompt.iter().all(|&token| (token as usize) < vocab)
-    };
-    let prompts: Vec<_> = (options.seed_prompts)().into_iter().filter(is_usable).collect();
+    let prompts = seed_prompts(&transformer.config, options);
     let mut pending: Vec<Vec<u32>> = match prompts.is_empty() {
         true => {
             let bos = bos.filter(|&bos| (bos as usize) < vocab);
@@ -106,7 +111,7 @@ pub fn hidden_states(
         pending.iter().map(|prompt| state.cache.allocate_for(prompt.len() + SAMPLED_TOKENS));
     let pages = pages.collect::<Result<Vec<_>, _>>()?;
 
-    let (mut positions, mut states) = ([0; SEQUENCES], vec![Vec::new(); SEQUENCES]);
+    let mut positions = [0; SEQUENCES];
     let outputs: Vec<usize> = (0..SEQUENCES).collect();
     for step in 0..SAMPLED_TOKENS {
         report(progress, "Calibrating", step, SAMPLED_TOKENS)?;
@@ -128,14 +133,11 @@ pub fn hidden_states(
             sample(logits, options.isa.log_sum_exp(logits), draws[i])
         });
         for (i, token) in tokens.into_iter().enumerate() {
-            states[i].push(state.x[i].to_vec());
             positions[i] += pending[i].len();
             pending[i] = vec![token];
         }
     }
-    report(progress, "Calibrating", SAMPLED_TOKENS, SAMPLED_TOKENS)?;
-    state.cache.clear();
-    Ok(states)
+    report(progress, "Calibrating", SAMPLED_TOKENS, SAMPLED_TOKENS)
 }
 
 /// The token at which the cumulative probability passes `draw`.

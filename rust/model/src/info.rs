@@ -7,6 +7,9 @@ use serde::Serialize;
 use crate::head::SketchHead;
 use crate::{Error, Options};
 
+/// About what English text needs.
+const TYPICAL_REFINED_ROWS: usize = 1024;
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Info {
     pub architecture: String,
@@ -16,6 +19,8 @@ pub struct Info {
     /// `"sketch"` or `"exact"`.
     pub head: &'static str,
     pub head_reason: String,
+    #[serde(skip)]
+    pub sketch_candidates: Option<usize>,
     pub kv: &'static str,
     /// Of the decoder's matrices as a file stores them, scales included.
     pub bits_per_weight: f64,
@@ -51,9 +56,9 @@ impl Info {
         let (config, summary) = (checkpoint.config(), checkpoint.summary(options.weights));
         let (sketch_bytes, head_bytes_read) = match head.sketch {
             true => {
-                let candidates = SketchHead::candidates(options).min(config.vocab_size);
-                let sketch = SketchHead::bytes(config);
-                (sketch, sketch + sizes.head / config.vocab_size * candidates)
+                let [scan, record] = SketchHead::bytes(config.vocab_size, config.hidden_size);
+                let refined = options.sketch_candidates.unwrap_or(TYPICAL_REFINED_ROWS);
+                (scan + record * config.vocab_size, scan + record * refined.min(config.vocab_size))
             }
             false => (0, sizes.head),
         };
@@ -64,6 +69,7 @@ impl Info {
             isa: options.isa.name(),
             head: if head.sketch { "sketch" } else { "exact" },
             head_reason: head.reason,
+            sketch_candidates: options.sketch_candidates,
             kv: match options.cache_type(checkpoint) {
                 CacheType::F32 => "f32",
                 CacheType::F16 => "f16",

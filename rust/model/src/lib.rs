@@ -25,6 +25,7 @@ mod transformer;
 
 use std::time::Duration;
 
+use citric_checkpoint::cache::Blob;
 pub use citric_checkpoint::{Config, Precision, Progress};
 pub use citric_kernels::Isa;
 pub use citric_kernels::attention::PAGE_TOKENS;
@@ -35,7 +36,7 @@ pub use blocks::{Blocks, Multiply, Product, Stream};
 pub use cache::{CacheGroup, PageId};
 pub use check::{MatrixCheck, check_matrices};
 pub use error::Error;
-pub use head::{Candidate, MAX_SHORTLIST_TOP_K, Query};
+pub use head::{Candidate, Costs, Rescorer};
 pub use info::Info;
 pub use options::{HeadChoice, KvChoice, Options};
 
@@ -50,7 +51,7 @@ pub struct Model {
     kernels: Kernels,
     state: State,
     exact: ExactHead,
-    sketch: Option<SketchHead>,
+    sketch: Option<SketchHead<Blob>>,
     info: Info,
     profile: Profile,
 }
@@ -92,18 +93,31 @@ impl Model {
         Ok(logits)
     }
 
-    pub fn has_sketch(&self) -> bool {
-        self.sketch.is_some()
+    /// Whether [`Self::logits`] can begin at once. Beside a sketch, it first lays the head out.
+    pub fn exact_head_is_ready(&self) -> bool {
+        self.exact.is_laid_out()
     }
 
-    /// For each query, the sketch's best tokens and those that the query includes, by rising id.
-    /// Their logits have the very bits of [`Self::logits`].
+    /// Spends about a millisecond on laying out the exact head.
+    pub fn prepare_exact_head(&mut self, team: &Team) -> Result<(), Error> {
+        self.exact.lay_out_slice(team)
+    }
+
+    /// `None` if the model has no sketch.
+    pub fn sketch_costs(&self) -> Option<Costs> {
+        self.sketch.as_ref().map(SketchHead::costs)
+    }
+
+    /// For each of `outputs`, an upper bound on every logit; and the means to tighten them.
     ///
     /// # Panics
     /// If the model has no sketch.
-    pub fn shortlists(&mut self, team: &Team, queries: &[Query]) -> &mut [Vec<Candidate>] {
+    pub fn scan(&mut self, team: &Team, outputs: &[usize]) -> (Vec<&mut [f32]>, Rescorer<'_>) {
         let sketch = self.sketch.as_mut().expect("the model has a sketch");
-        sketch.shortlists(team, &self.exact, &self.state.x, queries, &mut self.profile)
+        self.profile.start(team);
+        let scan = sketch.scan(team, &mut self.exact, &self.state.x, outputs);
+        self.profile.lap(team, "sketch: scan");
+        scan
     }
 
     pub fn set_profiling(&mut self, enabled: bool) {

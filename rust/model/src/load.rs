@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use citric_checkpoint::{Calibration, Checkpoint, Progress, Tensor, Weights, cache};
+use citric_checkpoint::{Calibration, Checkpoint, Progress, Tensor, Weights};
 use citric_pool::{Team, available_memory};
 
 use crate::cache::Cache;
@@ -33,33 +33,33 @@ impl Model {
         let mut transformer = Transformer::new(config, weights, options.isa, team.threads());
         let mut state = State::new(Cache::new(config, options.isa, options.cache_type(checkpoint)));
 
-        let (sketch, reason) = match options.reason_for_exact_head(config)? {
+        let (sketch, reason) = match options.reason_for_exact_head(config, exact.width())? {
             Some(reason) => (None, reason.to_owned()),
             None => {
                 // Calibration runs the model, so all that changes its arithmetic is in the name.
-                let Info { isa, kv, .. } = preview;
-                let (source, weights) = (checkpoint.fingerprint(), options.weights.name());
-                let name = format!("{source}-{weights}-{kv}-{isa}-{}", head::SKETCH_NAME);
-                let blob = cache::blob(&options.cache_dir, &name, || {
-                    let states = calibration::hidden_states(
-                        &mut transformer,
-                        &mut kernels,
-                        &mut state,
-                        &mut exact,
-                        options,
-                        team,
-                        progress,
-                    )?;
-                    head::build_sketch(&mut exact, &states, team, progress)
-                })?;
-                let sketch = SketchHead::new(&blob, &exact, SketchHead::candidates(options), team)?;
-                let (check, wanted) = (sketch.check(), options.head == HeadChoice::Sketch);
-                ((wanted || check.passed()).then_some(sketch), check.to_string())
+                let name =
+                    format!("{}-{}-{}-sketch", options.weights.name(), preview.kv, preview.isa);
+                let build = || {
+                    let model = (&mut transformer, &mut kernels, &mut state);
+                    let states = head::sample_states(model, &preview, options, team, progress)?;
+                    head::build_sketch(&mut exact, states, team, progress)
+                };
+                let stored = checkpoint.cached(
+                    &options.cache_dir,
+                    [&name, head::RECIPE],
+                    team,
+                    progress,
+                    build,
+                )?;
+                let sketch = SketchHead::new(stored, &exact, team)?;
+                let is_wanted =
+                    options.head == HeadChoice::Sketch || options.sketch_candidates.is_some();
+                let check = sketch.check();
+                ((is_wanted || check.passed()).then_some(sketch), check.to_string())
             }
         };
-        match sketch {
-            Some(_) => exact.put_away(),
-            None => exact.lay_out(team)?,
+        if sketch.is_none() {
+            exact.lay_out(team)?;
         }
         exact.release_file();
 
@@ -72,7 +72,8 @@ impl Model {
     pub fn preview(checkpoint: &Checkpoint, options: &Options) -> Result<Info, Error> {
         let summary = checkpoint.summary(options.weights);
         let head = summary.head_bytes as usize;
-        let reason = options.reason_for_exact_head(checkpoint.config())?;
+        let config = checkpoint.config();
+        let reason = options.reason_for_exact_head(config, config.hidden_size)?;
         let verdict = Verdict {
             sketch: reason.is_none(),
             reason: reason.unwrap_or("a sketch is built and checked at first load").to_owned(),

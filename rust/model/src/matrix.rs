@@ -67,42 +67,75 @@ pub fn lay_out(
 
 /// Writes `tensor` to `bytes` in `layout`, and lets go of the file's pages.
 pub fn pack(tensor: &Tensor, layout: Layout, bytes: &mut [u8], team: &Team) -> Result<(), Error> {
-    let broken = AtomicBool::new(false);
-    let check = |values: &[f32]| {
-        if values.iter().fold(false, |broken, value| broken | !value.is_finite()) {
-            broken.store(true, Relaxed);
+    let packer = Packer::new(tensor, layout, team);
+    // Strip by strip, so that each worker reads its own part of the file.
+    let strip = [layout.planes(), layout.panel_bytes()];
+    team.for_each_tile(bytes, layout.plane_bytes(), strip, |mut strip, worker| {
+        let index = strip.cols().start / layout.panel_bytes();
+        for plane in strip.rows() {
+            packer.pack(plane * layout.strips() + index, strip.row(plane), worker);
         }
-    };
-    let rows = PerWorker::new(team.threads(), || {
-        (
-            layout.format().map(|format| CodedRow::new(format, layout.cols())),
-            vec![0.0; layout.cols()],
-        )
     });
-    team.for_each_tile(
-        bytes,
-        layout.plane_bytes(),
-        [layout.planes(), layout.panel_bytes()],
-        |mut strip, worker| {
-            let (coded, floats) = &mut *rows.get(worker);
-            let index = strip.cols().start / layout.panel_bytes();
-            for plane in strip.rows() {
-                for row in layout.panel_rows(plane * layout.strips() + index) {
-                    if let Some(coded) = coded {
-                        tensor.read_codes(row, coded);
-                        check(&coded.scales);
-                        check(&coded.mins);
-                        check(&coded.offsets);
-                        layout.pack_codes(row, coded, strip.row(plane));
-                    } else {
-                        tensor.read_floats(row, floats);
-                        check(floats);
-                        layout.pack_floats(row, floats, strip.row(plane));
-                    }
-                }
-            }
-        },
-    );
     tensor.release();
-    if broken.into_inner() { Err(Error::NotFinite(tensor.name().to_owned())) } else { Ok(()) }
+    packer.finish()
+}
+
+/// Writes the panels from the `first` on, as many as `bytes` holds.
+pub fn pack_panels(
+    tensor: &Tensor,
+    layout: Layout,
+    first: usize,
+    bytes: &mut [u8],
+    team: &Team,
+) -> Result<(), Error> {
+    let packer = Packer::new(tensor, layout, team);
+    team.for_each_chunk(bytes, layout.panel_bytes(), |index, panel, worker| {
+        packer.pack(first + index, panel, worker);
+    });
+    packer.finish()
+}
+
+struct Packer<'a> {
+    tensor: &'a Tensor,
+    layout: Layout,
+    rows: PerWorker<(Option<CodedRow>, Vec<f32>)>,
+    is_broken: AtomicBool,
+}
+
+impl<'a> Packer<'a> {
+    fn new(tensor: &'a Tensor, layout: Layout, team: &Team) -> Self {
+        let coded = || layout.format().map(|format| CodedRow::new(format, layout.cols()));
+        let rows = PerWorker::new(team.threads(), || (coded(), vec![0.0; layout.cols()]));
+        Self { tensor, layout, rows, is_broken: AtomicBool::new(false) }
+    }
+
+    fn pack(&self, index: usize, panel: &mut [u8], worker: usize) {
+        let (coded, floats) = &mut *self.rows.get(worker);
+        for row in self.layout.panel_rows(index) {
+            if let Some(coded) = coded {
+                self.tensor.read_codes(row, coded);
+                self.check(&coded.scales);
+                self.check(&coded.mins);
+                self.check(&coded.offsets);
+                self.layout.pack_codes(row, coded, panel);
+            } else {
+                self.tensor.read_floats(row, floats);
+                self.check(floats);
+                self.layout.pack_floats(row, floats, panel);
+            }
+        }
+    }
+
+    fn check(&self, values: &[f32]) {
+        if values.iter().fold(false, |broken, value| broken | !value.is_finite()) {
+            self.is_broken.store(true, Relaxed);
+        }
+    }
+
+    fn finish(self) -> Result<(), Error> {
+        match self.is_broken.into_inner() {
+            true => Err(Error::NotFinite(self.tensor.name().to_owned())),
+            false => Ok(()),
+        }
+    }
 }

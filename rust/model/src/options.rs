@@ -8,7 +8,7 @@ use citric_kernels::{Isa, Rounding, signs};
 
 use crate::Error;
 
-/// Below this many tokens, rescoring the candidates costs as much as the sketch saves.
+/// Below this many tokens, the later stages cost as much as the sketch saves.
 const SMALLEST_SKETCHED_VOCAB: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ pub struct Options<'a> {
     pub isa: Isa,
     pub context: Option<usize>,
     pub cache_dir: PathBuf,
-    /// About how many tokens the sketch passes on to be rescored.
+    /// A fixed number of tokens to take from the scan, in place of all that could win.
     pub sketch_candidates: Option<usize>,
     /// Openings for the text that calibration samples. Called only at a first load.
     pub seed_prompts: &'a (dyn Fn() -> Vec<Vec<u32>> + Sync),
@@ -73,11 +73,12 @@ impl Options<'_> {
     pub(crate) fn reason_for_exact_head(
         &self,
         config: &Config,
+        width: usize,
     ) -> Result<Option<&'static str>, Error> {
         let obstacle = if self.is_reference() {
             Some("the reference mode rounds nothing")
         } else {
-            (config.hidden_size > signs::MAX_COLS).then_some("the model is too wide for a sketch")
+            (width > signs::MAX_COLS).then_some("the model is too wide for a sketch")
         };
         match (self.head, obstacle) {
             (HeadChoice::Exact, _) => Ok(Some("it was asked for")),

@@ -90,17 +90,7 @@ impl Rounded {
         }
     }
 
-    /// Rounds `len` rows of `cols` values, which `make(index, row)` writes.
-    pub fn fill(
-        &mut self,
-        team: &Team,
-        shape: [usize; 2],
-        make: impl Fn(usize, &mut [f32]) + Sync,
-    ) -> Inputs<'_> {
-        self.fill_through(team, None, shape, make)
-    }
-
-    /// The same for what `map` makes of the rows.
+    /// Rounds what `map` makes of `len` rows of `cols` values, which `make(index, row)` writes.
     pub fn fill_through(
         &mut self,
         team: &Team,

@@ -188,7 +188,7 @@ mod tests {
             quantized: false,
         };
         on_team(|team| {
-            Slot::new(folder.path(), "model", "source".into()).get_or_build(
+            Slot::new(folder.path(), "model", "source".into(), false).get_or_build(
                 &["trit5", "scales"].map(|end| job.name(end)),
                 Some(team),
                 &go_on,

@@ -1,4 +1,4 @@
-//! One row of logits, from either head.
+//! One row of the exact head's logits.
 
 use std::cmp::Ordering;
 
@@ -10,8 +10,6 @@ const SCAN: usize = 64;
 
 pub(crate) struct Scores<'a> {
     pub logits: &'a mut [f32],
-    /// The token of each logit, rising. `None` stands for the whole vocabulary.
-    pub tokens: Option<&'a [u32]>,
 }
 
 /// Puts higher logits first, and of equal ones the lower token id.
@@ -22,15 +20,7 @@ pub(super) fn rank(a: &Candidate, b: &Candidate) -> Ordering {
 
 impl Scores<'_> {
     pub(super) fn iter(&self) -> impl Iterator<Item = Candidate> + Clone {
-        self.logits.iter().enumerate().map(|(index, &logit)| self.candidate(index, logit))
-    }
-
-    /// The logit of a token that the row is known to have.
-    pub(super) fn logit_mut(&mut self, token: u32) -> &mut f32 {
-        let index = self.tokens.map_or(token as usize, |tokens| {
-            tokens.binary_search(&token).expect("a shortlist has the tokens it was asked for")
-        });
-        &mut self.logits[index]
+        (0..).zip(&*self.logits).map(|(token, &logit)| Candidate { token, logit })
     }
 
     /// The `count` best tokens in order, leaving out banned ones. Fails on NaN and +inf.
@@ -45,12 +35,12 @@ impl Scores<'_> {
             if chunk.iter().fold(true, |all, &logit| all & (logit <= threshold)) {
                 continue;
             }
-            for (&logit, index) in chunk.iter().zip(start..) {
+            for (&logit, token) in chunk.iter().zip(start..) {
                 if logit.is_nan() || logit == f32::INFINITY {
                     return Err(Error::NotFinite);
                 }
                 if logit > threshold {
-                    kept.push(self.candidate(index, logit));
+                    kept.push(Candidate { token, logit });
                 }
             }
             if kept.len() >= 2 * count {
@@ -61,10 +51,5 @@ impl Scores<'_> {
         kept.sort_unstable_by(rank);
         kept.truncate(count);
         Ok(kept)
-    }
-
-    fn candidate(&self, index: usize, logit: f32) -> Candidate {
-        let token = self.tokens.map_or(index as u32, |tokens| tokens[index]);
-        Candidate { token, logit }
     }
 }

@@ -1,7 +1,9 @@
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
 
 use super::*;
+use crate::backend::{Costs, Rescorer, Sketch};
+use crate::workers::Workers;
 
 /// Chooses the token after `history`, whose first `prompt_len` tokens are the prompt and whose
 /// last two are a draft.
@@ -23,7 +25,7 @@ fn choose(
         mask: None,
         report: 0,
     };
-    let scores = Scores { logits: &mut logits.to_vec(), tokens: None };
+    let scores = Scores { logits: &mut logits.to_vec() };
     sampler.choose(Isa::from_env().unwrap(), scores)
 }
 
@@ -107,6 +109,85 @@ proptest! {
         let expected = allowed.iter().max_by(|a, b| score(a).total_cmp(&score(b))).unwrap().0;
         prop_assert_eq!(choose(&params, &logits, &history, 5, noise).unwrap().token, expected);
     }
+}
+
+/// A row of logits behind bounds that are true but loose.
+struct Loose(Vec<f32>);
+
+impl Loose {
+    fn bound(&self, token: u32, reach: f32) -> f32 {
+        self.0[token as usize] + reach * (mix(token.into()) % 5) as f32 / 4.0
+    }
+}
+
+impl Rescorer for Loose {
+    fn refine(&self, _: usize, candidates: &mut [Candidate]) {
+        candidates.iter_mut().for_each(|it| it.logit = self.bound(it.token, 1.0));
+    }
+
+    fn rescore(&self, _: usize, candidates: &mut [Candidate], _: usize) {
+        candidates.iter_mut().for_each(|it| it.logit = self.0[it.token as usize]);
+    }
+}
+
+#[test]
+fn bounds_lead_to_the_exact_heads_choice() {
+    let config = ProptestConfig {
+        cases: 1500,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    let history = proptest::collection::vec(0u32..20, 5..30);
+    let row = (20usize..9000, 0.25f32..6.0, prop_oneof![Just(1u64), 2u64..200], 0usize..3);
+    let (isa, undecided) = (Isa::from_env().unwrap(), std::cell::Cell::new(0));
+    let cases = (any_params(), row, history, any::<u64>());
+    let outcome = TestRunner::new(config).run(
+        &cases,
+        |(params, (vocab, spread, one_in, report), history, seed)| {
+            // A long tail, in coarse values so that ties are common.
+            let logit =
+                |token| (Noise::new(seed, 0).gumbel(token) as f32 * spread * 4.0).round() / 4.0;
+            let mut loose = Loose((0..vocab as u32).map(logit).collect());
+            let mut mask = Mask::alloc(vocab);
+            let allowed = (0..vocab as u32)
+                .filter(|&token| mix(seed ^ u64::from(token)).is_multiple_of(one_in));
+            allowed.for_each(|token| mask.allow_token(token));
+            let sampler = Sampler {
+                params: &params,
+                noise: Noise::new(seed, history.len()),
+                adjustments: Penalties::new(&params, &history[..5]).adjustments(&params, &history),
+                mask: (one_in > 1).then_some(&mask),
+                report,
+            };
+            let expected = sampler.choose(isa, Scores { logits: &mut loose.0 });
+
+            let sketch =
+                Sketch { costs: Costs { scan: 0.0, refine: 0.0, rescore: 0.0 }, shortlist: None };
+            let scanned =
+                Scanned { isa, sketch, rescorer: &loose, row: 0, workers: Workers::One(0) };
+            let mut bounds: Vec<f32> =
+                (0..vocab as u32).map(|token| loose.bound(token, 9.0)).collect();
+            match (sampler.choose_from_bounds(scanned, &mut bounds, &mut Work::default()), expected)
+            {
+                (Some(found), Ok(expected)) => {
+                    prop_assert_eq!(
+                        (found.token, found.reported),
+                        (expected.token, expected.reported)
+                    );
+                    prop_assert_eq!(found.leaders[0], expected.leaders[0]);
+                }
+                (None, Ok(_)) => {
+                    prop_assert!(params.top_p < 1.0, "only a close call may go undecided");
+                    undecided.update(|n| n + 1);
+                }
+                (found, Err(_)) => prop_assert!(found.is_none()),
+            }
+            Ok(())
+        },
+    );
+    outcome.unwrap();
+    assert!(undecided.get() < 30, "{} calls were too close", undecided.get());
 }
 
 /// Pearson's test, over seeds at one position and over positions with one seed.

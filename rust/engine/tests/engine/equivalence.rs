@@ -71,7 +71,7 @@ fn batch_mates_chunks_threads_caches_and_drafts_change_nothing() {
         ..ProptestConfig::default()
     };
 
-    let [cached, accepted, rejected, preempted] = [const { Cell::new(0) }; 4];
+    let [cached, accepted, rejected, preempted, fell_back] = [const { Cell::new(0) }; 5];
     let outcome = TestRunner::new(config).run(&(engines, waves), |(engine, waves)| {
         let (windows, has_sketch, threads, step_tokens, pages) = engine;
         let reference =
@@ -101,6 +101,7 @@ fn batch_mates_chunks_threads_caches_and_drafts_change_nothing() {
                 prop_assert_eq!(together.first_logits, alone.first_logits);
 
                 let stats = request.stats().unwrap();
+                fell_back.update(|n| n + stats.sketch.fallback_positions);
                 cached.update(|n| n + stats.cached_tokens);
                 accepted.update(|n| n + stats.accepted_tokens);
                 rejected.update(|n| n + stats.drafted_tokens - stats.accepted_tokens);
@@ -115,7 +116,7 @@ fn batch_mates_chunks_threads_caches_and_drafts_change_nothing() {
     });
     outcome.unwrap();
     // The cases did reach the paths that they are meant to.
-    for count in [cached, accepted, rejected, preempted] {
+    for count in [cached, accepted, rejected, preempted, fell_back] {
         assert!(count.get() > 0);
     }
 }

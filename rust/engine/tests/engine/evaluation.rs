@@ -1,6 +1,6 @@
 //! Logits, scores and the comparison of the heads.
 
-use citric_engine::{Error, Params, Settings};
+use citric_engine::{Params, Settings};
 
 use crate::fake::{Fake, VOCAB, text};
 use crate::{GLOBAL, MIXED, plain, usage, with_pages};
@@ -64,18 +64,4 @@ fn an_abandoned_evaluation_stops() {
     drop((pending, gate));
     let usage = usage(&engine);
     assert_eq!((usage.steps, usage.kv_bytes), (1, 0));
-}
-
-#[test]
-fn the_comparison_counts_what_a_short_list_misses() {
-    let exact = Fake::new(GLOBAL).start(Settings::default());
-    assert_eq!(exact.compare_heads(vec![1]).err(), Some(Error::NoSketch));
-
-    let mut fake = Fake::new(GLOBAL);
-    fake.has_sketch = true;
-    let engine = fake.start(Settings::default());
-    let found = engine.compare_heads(text(0, 300)).unwrap().get().unwrap();
-    // The fake's list has the best token, but only 8 of the best 40.
-    assert_eq!((found.positions, found.greedy_misses), (300, 0));
-    assert!((1..300).contains(&found.sampled_misses));
 }

@@ -3,12 +3,14 @@
 //! Each position stores a hash of all the tokens up to it, and a row's logits mix the hashes of
 //! every position that it can see. A stale, foreign or missing page changes the answer or panics.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use citric_engine::backend::{
-    Backend, CacheGroup, Candidate, Isa, PAGE_TOKENS, PageId, Query, Shape, Span,
+    Backend, CacheGroup, Candidate, Costs, Isa, PAGE_TOKENS, PageId, Rescorer, Scan, Shape, Sketch,
+    Span,
 };
 use citric_engine::{Engine, Error, Settings};
 use citric_pool::Team;
@@ -21,7 +23,8 @@ pub const PAGE_BYTES: usize = 1000;
 pub const PANIC: u32 = VOCAB as u32 - 1;
 pub const NAN: u32 = VOCAB as u32 - 2;
 
-const SHORTLIST: usize = 8;
+/// Calls that it takes to lay out the exact head beside a sketch.
+pub const SLICES: usize = 5;
 
 /// What the model has been asked to do.
 #[derive(Default)]
@@ -30,6 +33,11 @@ pub struct Log {
     pub steps: Vec<Vec<(usize, usize)>>,
     pub exact_rows: usize,
     pub sketch_rows: usize,
+    pub scans: usize,
+    /// The outputs of the latest step that had a token rescored.
+    pub rescored: BTreeSet<usize>,
+    /// For each slice of the exact head, the steps that came before it.
+    pub slices: Vec<usize>,
     pub pages: usize,
     pub peak_pages: usize,
 }
@@ -37,6 +45,11 @@ pub struct Log {
 pub struct Fake {
     windows: Vec<Option<usize>>,
     pub has_sketch: bool,
+    /// Added to the sketch's bounds. Below 0, some are wrong.
+    pub margin: f32,
+    /// Of one row. By default the sketch gives up on some positions, and not on most.
+    pub rescoring_cost: f32,
+    pub slice_time: Duration,
     pub page_bytes: usize,
     /// Allocations fail beyond this many pages.
     pub memory_pages: usize,
@@ -45,7 +58,6 @@ pub struct Fake {
     /// The latest token and the hash of the cache, for each output.
     outputs: Vec<(u32, u64)>,
     logits: Vec<f32>,
-    shortlists: Vec<Vec<Candidate>>,
     log: Arc<Mutex<Log>>,
     gate: Option<(Sender<()>, Receiver<()>)>,
 }
@@ -84,13 +96,15 @@ impl Fake {
         Self {
             windows: windows.to_vec(),
             has_sketch: false,
+            margin: 0.0,
+            rescoring_cost: 0.04,
+            slice_time: Duration::ZERO,
             page_bytes: PAGE_BYTES,
             memory_pages: usize::MAX,
             pages: HashMap::new(),
             allocations: 0,
             outputs: Vec::new(),
             logits: Vec::new(),
-            shortlists: Vec::new(),
             log: Arc::default(),
             gate: None,
         }
@@ -117,6 +131,11 @@ impl Fake {
             [position % PAGE_TOKENS]
     }
 
+    fn all_logits(&self, outputs: &[usize]) -> Vec<f32> {
+        let row = |&output| (0..VOCAB as u32).map(move |token| self.logit(output, token));
+        outputs.iter().flat_map(row).collect()
+    }
+
     /// Mostly a function of the latest token, so that drafts are often right, but not always.
     fn logit(&self, output: usize, token: u32) -> f32 {
         let (latest, state) = self.outputs[output];
@@ -137,7 +156,10 @@ impl Backend for Fake {
             vocab_size: VOCAB,
             context: CONTEXT,
             cache_groups: self.windows.iter().map(group).collect(),
-            has_sketch: self.has_sketch,
+            sketch: self.has_sketch.then_some(Sketch {
+                costs: Costs { scan: 0.2, refine: 0.001, rescore: self.rescoring_cost },
+                shortlist: None,
+            }),
             isa: Isa::from_env().unwrap(),
         }
     }
@@ -171,6 +193,7 @@ impl Backend for Fake {
         team.for_each(8, |item, _| assert!(!cursed || item < 7, "the cursed token"));
 
         self.outputs.clear();
+        self.log.lock().unwrap().rescored.clear();
         for span in spans {
             for (row, &token) in span.tokens.iter().enumerate() {
                 let position = span.position + row;
@@ -194,27 +217,59 @@ impl Backend for Fake {
 
     fn logits(&mut self, _: &Team, outputs: &[usize]) -> Result<&mut [f32], Error> {
         assert!(outputs.len() <= 32, "too many rows of logits at once");
+        assert!(self.exact_head_is_ready(), "this would stop every stream");
         self.log.lock().unwrap().exact_rows += outputs.len();
-        let cells =
-            outputs.iter().flat_map(|&output| (0..VOCAB as u32).map(move |token| (output, token)));
-        self.logits = cells.map(|(output, token)| self.logit(output, token)).collect();
+        self.logits = self.all_logits(outputs);
         Ok(&mut self.logits)
     }
 
-    /// A perfect sketch for up to `SHORTLIST` tokens.
-    fn shortlists(&mut self, _: &Team, queries: &[Query]) -> &mut [Vec<Candidate>] {
-        self.log.lock().unwrap().sketch_rows += queries.len();
-        let shortlist = |query: &Query| {
-            let candidate = |token| Candidate { token, logit: self.logit(query.output, token) };
-            let others = (0..VOCAB as u32).filter(|token| !query.include.contains(token));
-            let mut list: Vec<_> = others.map(candidate).collect();
-            list.sort_by(|a, b| b.logit.total_cmp(&a.logit));
-            list.truncate(SHORTLIST);
-            list.extend(query.include.iter().copied().map(candidate));
-            list.sort_by_key(|candidate| candidate.token);
-            list
-        };
-        self.shortlists = queries.iter().map(shortlist).collect();
-        &mut self.shortlists
+    fn exact_head_is_ready(&self) -> bool {
+        !self.has_sketch || self.log.lock().unwrap().slices.len() == SLICES
+    }
+
+    fn prepare_exact_head(&mut self, _: &Team) -> Result<(), Error> {
+        std::thread::sleep(self.slice_time);
+        let mut log = self.log.lock().unwrap();
+        let steps = log.steps.len();
+        log.slices.push(steps);
+        Ok(())
+    }
+
+    fn scan(&mut self, _: &Team, outputs: &[usize]) -> Scan<'_> {
+        let mut log = self.log.lock().unwrap();
+        (log.sketch_rows, log.scans) = (log.sketch_rows + outputs.len(), log.scans + 1);
+        drop(log);
+        let logits = self.all_logits(outputs);
+        self.logits = logits.iter().map(|&logit| bound(logit, 3.0) + self.margin).collect();
+        let rescorer =
+            Known { logits, outputs: outputs.into(), margin: self.margin, log: self.log() };
+        (self.logits.chunks_mut(VOCAB).collect(), Box::new(rescorer))
+    }
+}
+
+/// Up to `reach` above the logit.
+fn bound(logit: f32, reach: f32) -> f32 {
+    logit + reach * (hash(3, logit.to_bits().into()) % 100) as f32 / 100.0
+}
+
+struct Known {
+    logits: Vec<f32>,
+    outputs: Vec<usize>,
+    margin: f32,
+    log: Arc<Mutex<Log>>,
+}
+
+impl Rescorer for Known {
+    fn refine(&self, row: usize, candidates: &mut [Candidate]) {
+        for Candidate { token, logit } in candidates {
+            *logit = bound(self.logits[row * VOCAB + *token as usize], 1.0) + self.margin;
+        }
+    }
+
+    fn rescore(&self, row: usize, candidates: &mut [Candidate], _: usize) {
+        self.log.lock().unwrap().rescored.insert(self.outputs[row]);
+        for Candidate { token, logit } in candidates {
+            *logit = self.logits[row * VOCAB + *token as usize];
+        }
     }
 }

@@ -4,6 +4,7 @@ mod equivalence;
 mod evaluation;
 mod failures;
 mod fake;
+mod heads;
 mod memory;
 mod replies;
 mod scheduling;

@@ -99,23 +99,3 @@ fn an_unread_reply_holds_up_no_one() {
     let update = unread.wait(Duration::ZERO).unwrap().unwrap();
     assert_eq!((update.tokens.len(), update.finish), (1000, Some(Finish::Length)));
 }
-
-#[test]
-fn the_parameters_alone_choose_the_head() {
-    let sampled = |top_k| Params { temperature: 1.0, top_k, ..plain(1) };
-    for (params, uses_sketch) in [
-        (Params { top_k: 0, ..plain(1) }, true),
-        (sampled(64), true),
-        (sampled(65), false),
-        (sampled(0), false),
-        (Params { logprobs: Some(0), ..plain(1) }, false),
-        (Params { exact_head: true, ..plain(1) }, false),
-    ] {
-        let mut fake = Fake::new(GLOBAL);
-        fake.has_sketch = true;
-        let log = fake.log();
-        crate::generate(&fake.start(Settings::default()), &[1], params);
-        let log = log.lock().unwrap();
-        assert_eq!((log.sketch_rows, log.exact_rows), if uses_sketch { (1, 0) } else { (0, 1) });
-    }
-}

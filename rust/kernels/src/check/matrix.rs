@@ -6,6 +6,7 @@ use half::f16;
 
 use super::{Case, Outcome, uniform};
 use crate::matrix::{Layout, STRIP, Scratch};
+use crate::nibbles;
 use crate::signs::{self, BAND, Tables};
 use crate::{Floats, Inputs, Isa, Rounding};
 
@@ -127,11 +128,30 @@ pub fn signs(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
         signs::pack_row(band, row % BAND, scale, &weights);
         for (index, query) in queries.iter().enumerate() {
             let dot: f32 = weights.iter().zip(query).map(|(w, x)| w.signum() * x).sum();
-            expected[index * rows + row] += f64::from(scale * (dot + 20.0));
+            expected[index * rows + row] += f64::from(scale * dot);
         }
     }
     let mut tables: Vec<_> = queries.iter().map(|_| Tables::default()).collect();
-    tables.iter_mut().zip(&queries).for_each(|(tables, query)| tables.set(query, 20.0));
+    tables.iter_mut().zip(&queries).for_each(|(tables, query)| tables.set(query));
     isa.add_sign_products(&bands, &tables, &mut got);
     Outcome { got, expected }
+}
+
+pub fn nibbles(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
+    // Whole numbers up to 127 lose nothing to rounding.
+    let mut value = || if case.extreme { 127.0 } else { f32::from(rng.i8(-127..)) };
+    let x: Vec<f32> = (0..case.cols).map(|col| if col == 0 { 127.0 } else { value() }).collect();
+    let (mut query, mut outcome) = (nibbles::Query::default(), Outcome::default());
+    query.set(&x);
+    for _ in 0..case.rows {
+        let codes: Vec<u8> =
+            x.iter().map(|_| if case.extreme { 15 } else { rng.u8(..16) }).collect();
+        let mut row = vec![0; nibbles::row_bytes(case.cols)];
+        nibbles::pack_row(&codes, &mut row);
+        let products =
+            codes.iter().zip(&x).map(|(&code, &x)| (f64::from(code) - 7.5) * f64::from(x));
+        outcome.got.push(isa.nibble_product(&row, &query));
+        outcome.expected.push(products.sum());
+    }
+    outcome
 }

@@ -19,6 +19,7 @@ pub enum Kernel {
     Matrix(Option<Format>, Rounding),
     Attention(CacheType),
     Signs,
+    Nibbles,
     Round(Rounding),
     Norm,
     Rope,
@@ -76,7 +77,14 @@ impl Kernel {
         all.extend(
             [Activation::Silu, Activation::GeluTanh, Activation::ReluSquared].map(Self::Gate),
         );
-        all.extend([Self::Signs, Self::Norm, Self::Rope, Self::SoftCap, Self::Softmax]);
+        all.extend([
+            Self::Signs,
+            Self::Nibbles,
+            Self::Norm,
+            Self::Rope,
+            Self::SoftCap,
+            Self::Softmax,
+        ]);
         all
     }
 
@@ -121,6 +129,7 @@ impl Kernel {
         match self {
             Self::Matrix(format, rounding) => matrix::product(isa, format, rounding, case, rng),
             Self::Signs => matrix::signs(isa, case, rng),
+            Self::Nibbles => matrix::nibbles(isa, case, rng),
             Self::Round(rounding) => matrix::rounding(isa, rounding, case, rng),
             Self::Attention(cache_type) => attention::attend(isa, cache_type, case, rng),
             Self::Norm => rows::norm(isa, case, rng),

@@ -84,6 +84,7 @@ tests! {
     matrices: Kernel::Matrix(..),
     attention: Kernel::Attention(_),
     signs: Kernel::Signs,
+    nibbles: Kernel::Nibbles,
     rounding: Kernel::Round(_),
     norms: Kernel::Norm,
     rope: Kernel::Rope,

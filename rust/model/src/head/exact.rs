@@ -3,7 +3,7 @@
 use citric_checkpoint::{Config, Tensor};
 use citric_formats::CodedRow;
 use citric_kernels::matrix::{Layout, STRIP};
-use citric_kernels::{Inputs, Isa, Rounding};
+use citric_kernels::{Isa, Rounding};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
 use super::Candidate;
@@ -14,13 +14,18 @@ use crate::{Error, Options, matrix};
 /// Candidates lie far apart, where the CPU cannot guess them.
 const PREFETCHED_ROWS: usize = 3;
 
+/// Bytes that each worker lays out at a time: about a millisecond's work.
+const SLICE_BYTES: usize = 1 << 20;
+
 pub struct ExactHead {
     pub(super) isa: Isa,
     /// Row by row in the file, which suits rescoring.
-    pub(super) tensor: Tensor,
+    tensor: Tensor,
     layout: Layout,
     /// The whole matrix, laid out. A model with a sketch may never need it.
     laid_out: Option<HugeBuffer>,
+    /// How many of its bytes are written.
+    done: usize,
     softcap: Option<f32>,
     rounded: Rounded,
     logits: Rows,
@@ -58,6 +63,7 @@ impl ExactHead {
             tensor,
             layout,
             laid_out: None,
+            done: 0,
             softcap: config.logit_softcap,
             rounded: Rounded::new(options.isa, rounding, team.threads()),
             logits: Rows::default(),
@@ -70,18 +76,43 @@ impl ExactHead {
         self.layout.bytes()
     }
 
+    pub fn vocab_size(&self) -> usize {
+        self.tensor.rows()
+    }
+
+    /// The columns that the kernels see: those of the input map's results, if there is one.
+    pub fn width(&self) -> usize {
+        self.tensor.input_map().map_or(self.tensor.cols(), |map| map.width())
+    }
+
+    pub fn is_laid_out(&self) -> bool {
+        self.done == self.bytes()
+    }
+
     pub fn lay_out(&mut self, team: &Team) -> Result<(), Error> {
-        if self.laid_out.is_none() {
-            let mut bytes = HugeBuffer::resident(self.layout.bytes(), team)?;
+        if !self.is_laid_out() {
+            let mut bytes = HugeBuffer::resident(self.bytes(), team)?;
             matrix::pack(&self.tensor, self.layout, &mut bytes, team)?;
-            self.laid_out = Some(bytes);
+            (self.laid_out, self.done) = (Some(bytes), self.bytes());
         }
         Ok(())
     }
 
-    /// Frees the memory that only [`Self::logits`] needs.
-    pub fn put_away(&mut self) {
-        (self.laid_out, self.logits) = (None, Rows::default());
+    /// Does a small part of [`Self::lay_out`].
+    pub fn lay_out_slice(&mut self, team: &Team) -> Result<(), Error> {
+        let (total, panel) = (self.bytes(), self.layout.panel_bytes());
+        let end = total.min(self.done + (team.threads() * SLICE_BYTES).next_multiple_of(panel));
+        let bytes = match &mut self.laid_out {
+            Some(bytes) => bytes,
+            none => none.insert(HugeBuffer::new(total)?),
+        };
+        let panels = &mut bytes[self.done..end];
+        matrix::pack_panels(&self.tensor, self.layout, self.done / panel, panels, team)?;
+        self.done = end;
+        if self.is_laid_out() {
+            self.release_file();
+        }
+        Ok(())
     }
 
     /// Lets go of the file's pages, all of which building a sketch has read.
@@ -97,11 +128,10 @@ impl ExactHead {
         outputs: &[usize],
     ) -> Result<&mut [f32], Error> {
         self.lay_out(team)?;
+        self.round(team, hidden, outputs);
         let (isa, layout, softcap) = (self.isa, self.layout, self.softcap);
         let bytes = self.laid_out.as_deref().expect("the head was just laid out");
-        let inputs = self.rounded.fill(team, [outputs.len(), layout.cols()], |index, row| {
-            row.copy_from_slice(&hidden[outputs[index]]);
-        });
+        let inputs = self.rounded.inputs();
         self.logits.reshape(outputs.len(), layout.rows());
         fill_strips(team, &self.workspaces, &mut self.logits, |space, strip, tokens| {
             let logits = space.multiply(0, layout, bytes, strip, inputs.slice(tokens));
@@ -111,20 +141,55 @@ impl ExactHead {
         Ok(self.logits.values())
     }
 
-    /// Sets the logits of up to a strip of candidates, for one token rounded in blocks.
-    pub(super) fn rescore(&self, input: Inputs, candidates: &mut [Candidate], worker: usize) {
+    /// Makes the `outputs` rows of `hidden` the current inputs.
+    pub(super) fn round(&mut self, team: &Team, hidden: &Rows, outputs: &[usize]) {
+        let map = self.layout.format().and(self.tensor.input_map()).map(|map| &**map);
+        self.rounded.fill_through(team, map, [outputs.len(), hidden.width()], |index, row| {
+            row.copy_from_slice(&hidden[outputs[index]]);
+        });
+    }
+
+    /// A current input, as the kernels see it.
+    pub(super) fn input(&self, row: usize) -> Vec<f32> {
+        self.rounded.inputs().values(row).into_iter().map(|x| x as f32).collect()
+    }
+
+    /// A token's weights, as the kernels see them.
+    pub(super) fn row(&self, token: usize) -> Result<Vec<f32>, Error> {
+        let format = self.layout.format().expect("a sketched head has codes");
+        let (mut coded, mut weights) =
+            (CodedRow::new(format, self.layout.cols()), vec![0.0; self.width()]);
+        self.tensor.read_codes(token, &mut coded);
+        coded.dequantize(format, &mut weights);
+        let is_finite = self.isa.dot(&weights, &weights).is_finite();
+        is_finite.then_some(weights).ok_or_else(|| Error::NotFinite(self.tensor.name().to_owned()))
+    }
+
+    /// Turns bounds on products into bounds on logits.
+    pub(super) fn cap_bounds(&self, bounds: &mut [f32]) {
+        if let Some(cap) = self.softcap {
+            self.isa.soft_cap(bounds, cap);
+            // The kernel's rounding could put two close values out of order.
+            bounds.iter_mut().for_each(|bound| *bound += 1e-5 * cap);
+        }
+    }
+
+    /// Sets the logits of up to a strip of candidates, for one of the current inputs.
+    pub(super) fn rescore(&self, row: usize, candidates: &mut [Candidate], worker: usize) {
+        let input = self.rounded.inputs().slice(row..row + 1);
         let mut gathered = self.gathered.get(worker);
         let Gathered { layout, bytes, row } = gathered.as_mut().expect("a sketched head has codes");
         let prefetch = |candidate: &Candidate| {
             self.isa.prefetch(self.tensor.bytes_near(candidate.token as usize))
         };
         candidates.iter().take(PREFETCHED_ROWS).for_each(prefetch);
-        layout.pack_with(bytes, row, |index, row| {
-            candidates.get(index + PREFETCHED_ROWS).inspect(|&candidate| prefetch(candidate));
-            if let Some(candidate) = candidates.get(index) {
-                self.tensor.read_codes(candidate.token as usize, row);
+        for (panel, bytes) in bytes.chunks_exact_mut(layout.panel_bytes()).enumerate() {
+            for index in layout.panel_rows(panel).take_while(|&index| index < candidates.len()) {
+                candidates.get(index + PREFETCHED_ROWS).inspect(|&candidate| prefetch(candidate));
+                self.tensor.read_codes(candidates[index].token as usize, row);
+                layout.pack_codes(index, row, bytes);
             }
-        });
+        }
         let mut workspace = self.workspaces.get(worker);
         let logits = &mut workspace.multiply(0, *layout, bytes, 0, input)[0];
         self.softcap.inspect(|&cap| self.isa.soft_cap(logits, cap));

@@ -1,30 +1,35 @@
 //! From hidden states to logits: all of them exactly, or the few that matter by way of a sketch.
+//!
+//! A sketch knows each row of the head in three ways, each dearer and closer than the one before:
+//!
+//! | Stage   | Reads                    | Gives                 |
+//! |---------|--------------------------|-----------------------|
+//! | scan    | a bit a weight, all rows | a bound on each logit |
+//! | refine  | four bits, chosen rows   | a tighter bound       |
+//! | rescore | the head's chosen rows   | the exact logit       |
+//!
+//! Which rows to choose is the sampler's business.
 
+mod basis;
 mod build;
+mod check;
 mod exact;
+mod record;
 mod rotation;
-mod selection;
 mod sketch;
+mod states;
 mod stored;
 
 pub(crate) use build::build_sketch;
 pub(crate) use exact::ExactHead;
 pub(crate) use sketch::SketchHead;
-pub(crate) use stored::SKETCH_NAME;
-
-/// The largest `top_k` that a shortlist can be trusted to hold.
-pub const MAX_SHORTLIST_TOP_K: usize = 64;
+pub use sketch::{Costs, Rescorer};
+pub(crate) use states::sample_states;
+pub(crate) use stored::RECIPE;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Candidate {
     pub token: u32,
+    /// Or a bound on it, until the token is rescored.
     pub logit: f32,
-}
-
-pub struct Query<'a> {
-    /// Which of the step's outputs.
-    pub output: usize,
-    /// Tokens whose logits the caller will alter. They are always listed, and do not use up the
-    /// sketch's share.
-    pub include: &'a [u32],
 }
