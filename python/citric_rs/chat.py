@@ -24,6 +24,7 @@ def encode(
     tokenizer: Tokenizer,
     messages: Sequence[Message],
     variables: Mapping[str, Any] | None = None,
+    now: datetime | None = None,
 ) -> list[int]:
     """The prompt for the assistant's next turn. Only the template can write control tokens."""
     if variables and "messages" in variables:
@@ -31,6 +32,8 @@ def encode(
     given = {"messages": for_template(template, messages), **(variables or {})}
     _check_size(given)
     given = tokenizer.named_tokens | _plain(given, tokenizer.escape)
+    if now is not None:
+        given["strftime_now"] = lambda format: now.strftime(format)
     text = render(template, given)
     _check_roles(template, given, text)
     return tokenizer.encode_prompt(text)

@@ -1,12 +1,16 @@
 """Openings of the text that a model samples to calibrate itself."""
 
 from contextlib import suppress
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from citric_rs.errors import CitricError
 
 if TYPE_CHECKING:
     from citric_rs.tokenizer import Tokenizer
+
+# Some templates print the date, which must not change what a model is packed to.
+_FIXED_DAY = datetime(2025, 1, 1)
 
 # Alternately a request for the chat template and a text to continue, so that any
 # leading few are already a mixture.
@@ -37,7 +41,8 @@ def prompts(tokenizer: "Tokenizer", template: str | None) -> list[list[int]]:
 
             # A template that cannot be run fails chat alone, not the load.
             with suppress(CitricError):
-                return chat.encode(template, tokenizer, [{"role": "user", "content": text}])
+                messages = [{"role": "user", "content": text}]
+                return chat.encode(template, tokenizer, messages, now=_FIXED_DAY)
         return tokenizer.encode_prompt(text + "\n")
 
     pairs = ((request(asked), tokenizer.encode_prompt(opening)) for asked, opening in _PAIRS)
