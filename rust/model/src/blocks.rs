@@ -14,11 +14,11 @@ use citric_pool::Team;
 
 use crate::batch::Batch;
 use crate::cache::Cache;
+use crate::linear::{Products, Rounded, joint_width};
 use crate::ops::Ops;
 use crate::options::reference_rounding;
-use crate::products::{Products, joint_width};
 use crate::profile::Profile;
-use crate::rows::{Rounded, Rows};
+use crate::rows::Rows;
 use crate::transformer::{Pass, State, Transformer};
 use crate::{Error, Options, PageId, Span, load};
 

@@ -7,11 +7,10 @@ use fastrand::Rng;
 
 use crate::cache::Cache;
 use crate::head::ExactHead;
-use crate::load::report;
-use crate::matrix::{self, Matrix};
+use crate::linear::{Kernels, Matrix, Products, matrix};
 use crate::ops::Ops;
-use crate::products::{Kernels, Products};
 use crate::profile::Profile;
+use crate::progress::report;
 use crate::rows::Rows;
 use crate::transformer::{Pass, State, Transformer};
 use crate::{Error, Options, Span};

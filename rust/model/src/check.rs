@@ -9,10 +9,9 @@ use citric_pool::{HugeBuffer, Team};
 use fastrand::Rng;
 use serde::Serialize;
 
-use crate::load::report;
-use crate::ops::Workspace;
-use crate::rows::Rounded;
-use crate::{Error, Options, matrix};
+use crate::linear::{Rounded, Workspace, matrix};
+use crate::progress::report;
+use crate::{Error, Options};
 
 /// Relative L2 distances between a kernel's results and dense maths, for one random input.
 #[derive(Serialize)]

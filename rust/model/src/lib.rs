@@ -5,7 +5,6 @@
 
 #![forbid(unsafe_code)]
 
-mod attention;
 mod batch;
 mod blocks;
 mod cache;
@@ -14,12 +13,13 @@ mod check;
 mod error;
 mod head;
 mod info;
+mod layers;
+mod linear;
 mod load;
-mod matrix;
 mod ops;
 mod options;
-mod products;
 mod profile;
+mod progress;
 mod rows;
 mod transformer;
 
@@ -41,8 +41,7 @@ pub use info::Info;
 pub use options::{HeadChoice, KvChoice, Options};
 
 use head::{ExactHead, SketchHead};
-use matrix::Matrix;
-use products::Kernels;
+use linear::{Kernels, Matrix};
 use profile::Profile;
 use transformer::{Pass, State, Transformer};
 

@@ -1,16 +1,15 @@
 //! From a checkpoint to a model that is ready to run.
 
-use std::ops::ControlFlow;
-
 use citric_checkpoint::{Calibration, Checkpoint, Progress, Tensor, Weights};
 use citric_pool::{Team, available_memory};
 
 use crate::cache::Cache;
 use crate::head::{self, ExactHead, SketchHead};
 use crate::info::{Sizes, Verdict};
+use crate::linear::matrix;
 use crate::profile::Profile;
 use crate::transformer::{State, Transformer};
-use crate::{Error, HeadChoice, Info, Model, Options, calibration, matrix};
+use crate::{Error, HeadChoice, Info, Model, Options, calibration};
 
 impl Model {
     pub fn load(
@@ -97,12 +96,4 @@ pub fn weights(
     let run = |draft| calibration::importance(draft, checkpoint.config(), options, team, progress);
     let calibration = Calibration { name: options.isa.name(), run: &run };
     checkpoint.weights(options.weights, Some(calibration), &options.cache_dir, team, progress)
-}
-
-/// Tells `progress`, which may end the load.
-pub fn report(progress: &Progress, stage: &str, done: usize, total: usize) -> Result<(), Error> {
-    match progress(stage, done as u64, total as u64) {
-        ControlFlow::Continue(()) => Ok(()),
-        ControlFlow::Break(()) => Err(citric_checkpoint::Error::Interrupted.into()),
-    }
 }

@@ -6,11 +6,11 @@ use citric_checkpoint::{Config, Layer, Linear, Norm, PerLayerGate, PerLayerInput
 use citric_kernels::Isa;
 use citric_pool::Team;
 
-use crate::attention::{Attention, Site};
 use crate::batch::{Batch, Span};
 use crate::cache::Cache;
+use crate::layers::attention::{Attention, Site};
+use crate::linear::Products;
 use crate::ops::{Math, Ops};
-use crate::products::Products;
 use crate::profile::Profile;
 use crate::rows::Rows;
 

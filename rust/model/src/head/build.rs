@@ -10,7 +10,7 @@ use super::record::{self, record_bytes};
 use super::stored::Stored;
 use super::{ExactHead, SketchHead};
 use crate::Error;
-use crate::load::report;
+use crate::progress::report;
 use crate::rows::Rows;
 
 /// States that are kept out of the fit, for the check.

@@ -7,9 +7,9 @@ use citric_kernels::{Isa, Rounding};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
 use super::Candidate;
-use crate::ops::{Workspace, fill_strips};
-use crate::rows::{Rounded, Rows};
-use crate::{Error, Options, matrix};
+use crate::linear::{Rounded, Workspace, fill_strips, matrix};
+use crate::rows::Rows;
+use crate::{Error, Options};
 
 /// Candidates lie far apart, where the CPU cannot guess them.
 const PREFETCHED_ROWS: usize = 3;

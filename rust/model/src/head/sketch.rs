@@ -14,7 +14,7 @@ use super::record::{Header, Query, record_bytes};
 use super::stored::Stored;
 use super::{Candidate, ExactHead};
 use crate::Error;
-use crate::ops::Workspace;
+use crate::linear::Workspace;
 use crate::rows::Rows;
 
 /// Rows that a worker scans at a time. They stay in the cache for all queries.

@@ -8,10 +8,9 @@ use citric_pool::Team;
 use fastrand::Rng;
 
 use crate::calibration::seed_prompts;
-use crate::load::report;
-use crate::matrix::Matrix;
-use crate::products::Kernels;
+use crate::linear::{Kernels, Matrix};
 use crate::profile::Profile;
+use crate::progress::report;
 use crate::rows::Rows;
 use crate::transformer::{Pass, State, Transformer};
 use crate::{Error, Info, Options, Span};

@@ -8,8 +8,8 @@ use citric_formats::{CodedRow, InputMap};
 use citric_kernels::matrix::{Layout, MAX_COLS};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
-use crate::load::report;
-use crate::products::Kernels;
+use crate::linear::Kernels;
+use crate::progress::report;
 use crate::{Error, Options};
 
 /// A matrix in an arena.

@@ -5,9 +5,9 @@ use citric_kernels::matrix::{STRIP, Strip};
 use citric_kernels::{Isa, Rounding};
 use citric_pool::HugeBuffer;
 
-use crate::matrix::Matrix;
-use crate::ops::{Ops, Workspace, fill_strips};
-use crate::rows::{Rounded, Rows};
+use crate::linear::{Matrix, Rounded, Workspace, fill_strips};
+use crate::ops::Ops;
+use crate::rows::Rows;
 
 /// Each call of [`Self::take`] is followed by one of the others, with the same matrices.
 pub trait Products<M> {
