@@ -15,9 +15,9 @@ use citric_pool::{Team, platform};
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::mapping::Bytes;
-use crate::safetensors::{self, Declaration};
-use crate::source::{Entries, Entry};
+use crate::read::safetensors::{self, Declaration};
+use crate::read::source::{Entries, Entry};
+use crate::tensor::mapping::Bytes;
 use crate::{Error, Progress, Result, report};
 
 /// Raise this when the layout, or the values that packing gives, change.

@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 use citric_pool::{Team, platform};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::bind::forms::QTEA_TRITS;
 use crate::cache::{Blob, Slot};
-use crate::forms::QTEA_TRITS;
-use crate::layout::{self, Layout, Projections};
+use crate::model::layout::{self, Layout, Projections};
 use crate::pack::{self, Policy};
-use crate::source::{Entries, Entry, MappedFile, Source};
+use crate::read::source::{Entries, Entry, MappedFile, Source};
+use crate::read::{converted, gguf, hf, safetensors};
 use crate::summary::summarize;
 use crate::{
     Calibration, Config, Error, Metadata, Precision, Progress, Result, Summary, Tensor, Weights,
-    bind, converted, gguf, hf, safetensors,
+    bind,
 };
 
 /// The weights in a folder, best first.

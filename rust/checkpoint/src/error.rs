@@ -1,6 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Another error, and the file or folder that it is about.

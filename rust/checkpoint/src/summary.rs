@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use citric_formats::{BLOCK, Format, SUPER_BLOCK};
 use serde::Serialize;
 
-use crate::encoding::Encoding;
 use crate::pack::{self, HEAD, Policy};
-use crate::source::MappedFile;
+use crate::read::source::MappedFile;
+use crate::tensor::encoding::Encoding;
 use crate::{Config, Precision, Tensor, Weights};
 
 #[derive(Clone, Debug, Serialize)]

@@ -7,8 +7,8 @@ use citric_pool::{Pool, Team};
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::Tensor;
-use crate::encoding::Encoding;
-use crate::mapping::Bytes;
+use crate::tensor::encoding::Encoding;
+use crate::tensor::mapping::Bytes;
 
 pub fn seeded() -> Config {
     Config {

@@ -10,8 +10,8 @@ use citric_pool::Team;
 
 use super::{HEAD, Policy, quantize, ternary};
 use crate::cache::Writer;
-use crate::encoding::Encoding;
-use crate::source::Entries;
+use crate::read::source::Entries;
+use crate::tensor::encoding::Encoding;
 use crate::{Error, Result, Tensor};
 
 /// Pieces that each thread packs between reports, after which their source pages are let go.

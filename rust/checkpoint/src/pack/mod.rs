@@ -10,8 +10,8 @@ use citric_formats::Format;
 use citric_pool::Team;
 
 use crate::cache::{Slot, Writer};
-use crate::layout::{Layout, Projections};
-use crate::source::Entries;
+use crate::model::layout::{Layout, Projections};
+use crate::read::source::Entries;
 use crate::{Error, Progress, Result, Tensor, Weights, report};
 use job::Job;
 pub use job::packed_bytes;

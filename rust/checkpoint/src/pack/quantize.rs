@@ -129,8 +129,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::decode::blocks;
-    use crate::encoding::Encoding;
+    use crate::tensor::decode::blocks;
+    use crate::tensor::encoding::Encoding;
     use crate::testing::{Random, seeded};
 
     fn decoded(encoding: Encoding, block: &[u8]) -> [f32; BLOCK] {

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::encoding::Encoding;
-use crate::mapping::Bytes;
-use crate::source::{self, Entries, Entry, MappedFile};
+use crate::read::source::{self, Entries, Entry, MappedFile};
+use crate::tensor::encoding::Encoding;
+use crate::tensor::mapping::Bytes;
 use crate::{Error, Result};
 
 /// Parsed JSON takes many times its bytes. A model of a hundred layers needs under 1 MB.

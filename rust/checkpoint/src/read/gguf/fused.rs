@@ -1,7 +1,7 @@
 //! Files that store a layer's query, key and value projections as one tensor, `attn_qkv`.
 
-use crate::encoding::Encoding;
-use crate::source::{self, Entries, Entry};
+use crate::read::source::{self, Entries, Entry};
+use crate::tensor::encoding::Encoding;
 use crate::{Error, LayerConfig, Result};
 
 /// Replaces each fused tensor by its three parts, which lie one below the other. Nothing is copied.

@@ -2,12 +2,13 @@
 
 use super::built_in;
 use super::family::{self, Family, Windows};
-use crate::fields::{
+use crate::model::layout::{self, Layout, Names, Parts, Projections};
+use crate::model::rope;
+use crate::read::fields::{
     COUNT, FLAG, Fields, HEAD_DIM, LAYERS, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS, bad_key,
 };
-use crate::layout::{self, Layout, Names, Parts, Projections};
-use crate::source::Entries;
-use crate::{Config, Error, LayerConfig, Metadata, Result, TokenRounding, rope};
+use crate::read::source::Entries;
+use crate::{Config, Error, LayerConfig, Metadata, Result, TokenRounding};
 
 const UNSUPPORTED: [(&str, &str); 5] = [
     ("enable_moe_block", "a mixture of experts"),

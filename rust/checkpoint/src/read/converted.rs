@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use crate::fields::{Fields, SIZE, bad_key};
-use crate::source::{MappedFile, Source, is_file_name};
-use crate::{Error, Result, hf};
+use crate::read::fields::{Fields, SIZE, bad_key};
+use crate::read::hf;
+use crate::read::source::{MappedFile, Source, is_file_name};
+use crate::{Error, Result};
 
 pub const MANIFEST: &str = "citric.json";
 

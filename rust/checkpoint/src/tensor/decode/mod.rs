@@ -7,7 +7,7 @@ pub mod trits;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::encoding::Encoding;
+use crate::tensor::encoding::Encoding;
 
 /// Decodes the types that have no [`citric_formats::Format`].
 pub fn floats(encoding: Encoding, bytes: &[u8], out: &mut [f32]) {

@@ -1,7 +1,7 @@
 //! The model families, as Hugging Face's files spell them.
 
-use crate::layout::{Names, Parts};
-use crate::source::Entries;
+use crate::model::layout::{Names, Parts};
+use crate::read::source::Entries;
 use crate::{Error, Result};
 
 pub struct Family {

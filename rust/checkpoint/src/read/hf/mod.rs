@@ -7,10 +7,11 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
-use crate::fields::{Fields, TEXT, TOKENS, bad_key};
-use crate::mapping::Bytes;
-use crate::source::{Entries, MappedFile, Source, is_file_name};
-use crate::{Error, Metadata, Result, safetensors};
+use crate::read::fields::{Fields, TEXT, TOKENS, bad_key};
+use crate::read::safetensors;
+use crate::read::source::{Entries, MappedFile, Source, is_file_name};
+use crate::tensor::mapping::Bytes;
+use crate::{Error, Metadata, Result};
 
 pub const INDEX: &str = "model.safetensors.index.json";
 

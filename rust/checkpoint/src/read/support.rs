@@ -1,6 +1,7 @@
 //! Whether a model can run here, judged before its weights are downloaded.
 
-use crate::{Error, Result, gguf, hf};
+use crate::read::{gguf, hf};
+use crate::{Error, Result};
 
 /// Fails if `start` shows a family or a feature that is not supported. It is a whole `config.json`,
 /// or the first bytes of a GGUF file. Any other fault is left for the opening of the model to find.

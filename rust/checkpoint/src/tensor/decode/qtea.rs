@@ -3,8 +3,8 @@
 use citric_formats::{CodedRow, QTEA_GROUP};
 
 use super::{floats, trits};
-use crate::encoding::Encoding;
-use crate::mapping::Bytes;
+use crate::tensor::encoding::Encoding;
+use crate::tensor::mapping::Bytes;
 
 const GROUP_BYTES: usize = Encoding::Qtea.block().1;
 

@@ -1,6 +1,6 @@
 //! Which tensors a model has, what its file calls them, and how it stores them.
 
-use crate::fields::bad_key;
+use crate::read::fields::bad_key;
 use crate::{Activation, Config, Error, Result};
 
 /// The parts of a layer that only some families have.

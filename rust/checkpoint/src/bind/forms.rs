@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use citric_formats::{InputMap, MIXED_BLOCK, QTEA_GROUP, TRIT_FACTORS};
 
-use crate::decode::{self, qtea};
-use crate::encoding::Encoding;
-use crate::mapping::Bytes;
-use crate::source::Entries;
+use crate::read::source::Entries;
+use crate::tensor::decode::{self, qtea};
+use crate::tensor::encoding::Encoding;
+use crate::tensor::mapping::Bytes;
 use crate::{Error, Result, Tensor};
 
 /// The end of the name of a QTEA matrix's trits.

@@ -1,13 +1,18 @@
 //! A matrix in a mapped file, read a row at a time.
 
+pub mod decode;
+pub mod encoding;
+#[allow(unsafe_code)]
+pub mod mapping;
+
 use std::sync::Arc;
 
 use citric_formats::{CodedRow, Format, InputMap};
 use citric_pool::Team;
 
-use crate::decode::{self, blocks, qtea, trits};
-use crate::encoding::Encoding;
-use crate::mapping::Bytes;
+use self::decode::{blocks, qtea, trits};
+use self::encoding::Encoding;
+use self::mapping::Bytes;
 use crate::{Error, Result};
 
 /// The least scale of a BitNet matrix.

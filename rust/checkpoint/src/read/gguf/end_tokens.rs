@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::Result;
-use crate::fields::{Fields, TOKENS};
+use crate::read::fields::{Fields, TOKENS};
 
 /// Tokens that end a turn or a text. Files often name only one of theirs.
 pub const END_TOKENS: [&str; 24] = [

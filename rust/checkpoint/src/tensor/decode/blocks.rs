@@ -8,7 +8,7 @@ use std::array;
 use citric_formats::CodedRow;
 
 use super::half;
-use crate::encoding::Encoding;
+use crate::tensor::encoding::Encoding;
 
 /// The values of the non-linear 4-bit codes.
 const IQ4_LEVELS: [i8; 16] =

@@ -2,7 +2,10 @@
 
 use serde_json::Value;
 
-use crate::{Error, Metadata, Result};
+use crate::{Error, Result};
+
+/// The keys and values of a GGUF file or a JSON object.
+pub type Metadata = serde_json::Map<String, Value>;
 
 /// Far above any real model, and low enough that a product of sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;

@@ -1,13 +1,15 @@
 //! Gives each of a file's tensors its place in the transformer, and checks its shape.
 
+pub mod forms;
+
 use std::sync::Arc;
 
 use citric_formats::InputMap;
 
-use crate::encoding::Encoding;
-use crate::forms::Parts;
-use crate::layout::{Layout, Projections};
-use crate::source::{Entries, Entry};
+use crate::bind::forms::Parts;
+use crate::model::layout::{Layout, Projections};
+use crate::read::source::{Entries, Entry};
+use crate::tensor::encoding::Encoding;
 use crate::tensor::interleave;
 use crate::{
     Config, Error, Layer, LayerConfig, Linear, Norm, PerLayerGate, PerLayerInputs, Result, Tensor,

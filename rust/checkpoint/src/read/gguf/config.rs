@@ -4,13 +4,14 @@ use serde_json::Value;
 
 use super::{end_tokens, fused};
 use crate::bind::{checked, finite_values};
-use crate::encoding::Encoding;
-use crate::fields::{
+use crate::model::layout::{self, Layout, Names, Parts, Projections};
+use crate::model::rope;
+use crate::read::fields::{
     COUNT, FLAG, Fields, HEAD_DIM, LAYERS, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS,
 };
-use crate::layout::{self, Layout, Names, Parts, Projections};
-use crate::source::Entries;
-use crate::{Activation, Config, Error, LayerConfig, Metadata, Result, TokenRounding, rope};
+use crate::read::source::Entries;
+use crate::tensor::encoding::Encoding;
+use crate::{Activation, Config, Error, LayerConfig, Metadata, Result, TokenRounding};
 
 const NAMES: Names = Names {
     embedding: "token_embd",

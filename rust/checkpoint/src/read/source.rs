@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::encoding::Encoding;
-use crate::layout::Layout;
-use crate::mapping::Bytes;
+use crate::model::layout::Layout;
+use crate::tensor::encoding::Encoding;
+use crate::tensor::mapping::Bytes;
 use crate::{Config, Error, Metadata, Result};
 
 pub struct Source {

@@ -3,10 +3,10 @@
 use serde_json::Value;
 
 use super::MAGIC;
-use crate::encoding::Encoding;
-use crate::fields::{Fields, SIZE};
-use crate::mapping::Bytes;
-use crate::source::{self, Entry};
+use crate::read::fields::{Fields, SIZE};
+use crate::read::source::{self, Entry};
+use crate::tensor::encoding::Encoding;
+use crate::tensor::mapping::Bytes;
 use crate::{Error, Metadata, Result};
 
 // These bound what a header can make us allocate. The largest vocabularies take 16 MB and about

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::fields::{COUNT, Fields};
-use crate::source::{self, Entries, MappedFile, Source};
+use crate::read::fields::{COUNT, Fields};
+use crate::read::source::{self, Entries, MappedFile, Source};
 use crate::{Error, Metadata, Result};
 
 pub use end_tokens::END_TOKENS;

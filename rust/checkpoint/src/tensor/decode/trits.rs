@@ -2,7 +2,7 @@
 
 use super::blocks::{BITS_OF, planes};
 use super::half;
-use crate::encoding::Encoding;
+use crate::tensor::encoding::Encoding;
 
 /// The largest byte that five base-3 digits make.
 pub const MAX_TRIT5: u8 = 242;

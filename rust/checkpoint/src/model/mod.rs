@@ -1,0 +1,6 @@
+//! What a model is, whichever kind of file it came in.
+
+pub mod config;
+pub mod layout;
+pub mod rope;
+pub mod weights;

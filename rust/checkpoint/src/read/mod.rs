@@ -1,0 +1,9 @@
+//! Reads each kind of file into named tensors, a config and a `Layout` that says which to expect.
+
+pub mod converted;
+pub mod fields;
+pub mod gguf;
+pub mod hf;
+pub mod safetensors;
+pub mod source;
+pub mod support;
