@@ -10,8 +10,9 @@ from statistics import median
 import click
 
 import citric_rs
-from citric_rs import environment, hub
 from citric_rs.bench import measure
+from citric_rs.sources import hub
+from citric_rs.support import environment
 
 LOOP = Path(__file__).resolve().parents[1] / "target" / "release" / "examples" / "decode"
 

@@ -8,8 +8,8 @@ import lm_eval
 import numpy as np
 from lm_eval.api.registry import get_model
 
-from citric_rs import hub
 from citric_rs.evaluate import SEVEN_TASKS, harness, tasks
+from citric_rs.sources import hub
 
 
 @click.command(help=__doc__)

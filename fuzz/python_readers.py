@@ -9,7 +9,10 @@ import atheris
 
 with atheris.instrument_imports(include=["citric_rs"]):
     import citric_rs
-    from citric_rs import _core, chat, gguf_vocab, qtea_checkpoint  # noqa: F401
+    from citric_rs import _core
+    from citric_rs.chat.prompt import encode_chat
+    from citric_rs.sources import qtea_checkpoint  # noqa: F401
+    from citric_rs.text import gguf_vocab
 
 with zipfile.ZipFile("packed.pt" if sys.argv[1] == "qtea" else "none.zip", "a") as sound:
     MEMBERS = {name: sound.read(name) for name in sound.namelist()}
@@ -37,7 +40,7 @@ def vocabulary(_, contents):
         ids = tokenizer.encode("ab <s> aé")
         if tokenizer.chat_template:
             messages = [{"role": "user", "content": "a <s"}]
-            ids += chat.encode(tokenizer.chat_template, tokenizer, messages)
+            ids += encode_chat(tokenizer.chat_template, tokenizer, messages)
         for id_ in ids:
             tokenizer.piece(id_)
 

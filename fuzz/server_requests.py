@@ -19,7 +19,9 @@ import scripted
 
 with atheris.instrument_imports(include=["citric_rs"]):
     import citric_rs
-    from citric_rs import chat, constraint_limits, schemas, server  # noqa: F401
+    from citric_rs import server
+    from citric_rs.chat import prompt  # noqa: F401
+    from citric_rs.text import constraint_limits, schemas  # noqa: F401
     from request_shapes import Shapes
 
 TEMPLATE = "{# <tool_call> #}{{ tools | tojson }}" + scripted.TEMPLATE

@@ -12,8 +12,9 @@ from click.testing import CliRunner
 
 import citric_rs
 import scripted
-from citric_rs import _core, hub
+from citric_rs import _core
 from citric_rs.cli import main
+from citric_rs.sources import hub
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

@@ -7,20 +7,20 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from citric_rs import _core
-from citric_rs.constraints import Compiler, schema_source
-from citric_rs.detokenizer import Detokenizer
+from citric_rs.chat.tools import Form, form_of
 from citric_rs.errors import CitricError, RequestError
 from citric_rs.outputs import Chunk, Completion, Info
 from citric_rs.params import Params, integer
-from citric_rs.reply import Reply
-from citric_rs.splitting import THINKING, Splitter
-from citric_rs.tools import Form, form_of
+from citric_rs.replies.reply import Reply
+from citric_rs.replies.splitting import THINKING, Splitter
+from citric_rs.text.constraints import Compiler, schema_source
+from citric_rs.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from citric_rs.tokenizer import Tokenizer
+    from citric_rs.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text to continue, token ids to continue with nothing added, or chat messages to answer."""
@@ -256,9 +256,9 @@ class LLM:
                 "this model has no chat template; give the prompt as a string, "
                 "or load the model with a chat_template"
             )
-        from citric_rs import chat
+        from citric_rs.chat.prompt import encode_chat
 
-        return chat.encode(template, tokenizer, messages, variables)
+        return encode_chat(template, tokenizer, messages, variables)
 
     def _encoder(self, feature: str, limited: bool) -> Tokenizer:
         return (limited and self._prompt_tokenizer) or self._need_tokenizer(feature)

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Literal
 
-from citric_rs import _core, environment, progress, seeds
+from citric_rs import _core
 from citric_rs.llm import LLM
 from citric_rs.params import flag, integer
-from citric_rs.source import Source
+from citric_rs.sources import seeds
+from citric_rs.sources.source import Source
+from citric_rs.support import environment, progress
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import citric_rs
-from citric_rs import wakeups
+from citric_rs.replies import wakeups
 
 PROMPTS = [f"Chapter {number}. The" for number in range(8)]
 PARAMS = {"max_tokens": 10, "temperature": 1.0, "seed": 3}

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import pytest
 
-from citric_rs import ModelError, hub
+from citric_rs import ModelError
+from citric_rs.sources import hub
 
 COMMIT = "c" * 40
 INDEX = json.dumps({"weight_map": {"a": "m-1.safetensors", "b": "m-2.safetensors"}})
@@ -116,7 +117,7 @@ def env(server, tmp_path):
 @pytest.fixture
 def resolve(env):
     script = (
-        "import sys; from citric_rs import ModelError, hub\n"
+        "import sys; from citric_rs import ModelError; from citric_rs.sources import hub\n"
         "try: print(hub.resolve(*sys.argv[1:]))\n"
         "except ModelError as error: sys.exit(f'ModelError: {error}')"
     )

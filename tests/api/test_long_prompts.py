@@ -4,7 +4,7 @@ import pytest
 
 import citric_rs
 from citric_rs import ContextOverflowError, RequestError
-from citric_rs.tokenizer import Tokenizer
+from citric_rs.text.tokenizer import Tokenizer
 
 TEXT = "a lime " * 600_000
 

@@ -13,8 +13,9 @@ import safetensors.numpy
 
 import citric_rs
 import tiny_models
-from citric_rs import ModelError, RequestError, tensor_files
+from citric_rs import ModelError, RequestError
 from citric_rs.quantize import convert
+from citric_rs.support import tensor_files
 
 SMALL = {"windows": 12, "window_tokens": 64}
 FLAGS = ("--windows", 12, "--window-tokens", 64)

@@ -7,7 +7,8 @@ import torch
 
 import citric_rs
 import scripted
-from citric_rs import ModelError, torch_files
+from citric_rs import ModelError
+from citric_rs.sources import torch_files
 
 
 @pytest.mark.parametrize(

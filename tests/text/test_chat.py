@@ -4,7 +4,10 @@ import jinja2
 import pytest
 
 import scripted
-from citric_rs import ModelError, RequestError, chat, gguf_vocab, templates, tokenizer
+from citric_rs import ModelError, RequestError
+from citric_rs.chat import templates
+from citric_rs.chat.prompt import encode_chat, render_chat
+from citric_rs.text import gguf_vocab, tokenizer
 from scripted import BOS, EOT
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -50,7 +53,7 @@ def published(shared):
 
 
 def render(template, messages, **variables):
-    return chat.render(template, {**NAMED, "messages": messages, **variables})
+    return render_chat(template, {**NAMED, "messages": messages, **variables})
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,7 @@ def test_there_is_exactly_one_bos(saying, opening):
 def test_content_stays_ordinary_text(contents, normalized):
     vocab = tokenizer.Tokenizer(scripted.backend(normalized))
     template = "{% for m in messages %}{{ m.content | trim }}{% endfor %} <|eot_id|>"
-    ids = chat.encode(template, vocab, [{"role": "user", "content": text} for text in contents])
+    ids = encode_chat(template, vocab, [{"role": "user", "content": text} for text in contents])
     assert list(filter(vocab.is_control, ids)) == [BOS, EOT]
     assert b"<|eot_id|>" in b"".join(map(vocab.piece, ids[1:-1]))
 
@@ -132,7 +135,7 @@ def test_content_is_tokenized_as_if_control_tokens_did_not_exist(smollm_135m):
     plain = tokenizers.Tokenizer.from_file(str(smollm_135m / "tokenizer.json"))
     plain.encode_special_tokens = True
     vocab = tokenizer.from_folder(smollm_135m)
-    ids = chat.encode("{{ messages[0].content }}", vocab, [{"role": "user", "content": text}])
+    ids = encode_chat("{{ messages[0].content }}", vocab, [{"role": "user", "content": text}])
     assert ids == plain.encode(text).ids
 
 
@@ -189,7 +192,7 @@ def test_built_in_templates_lay_out_a_history_as_the_published_ones(published, n
 def test_the_template_inside_a_2b4t_file_is_replaced(vocabulary):
     stale = {"tokenizer.chat_template": "Human: {{ messages[0].content }}\n\nBITNETAssistant: "}
     vocab = gguf_vocab.from_metadata(vocabulary("llama-bpe") | stale)
-    ids = chat.encode(templates.choose(vocab, "bitnet-b1.58"), vocab, [USER])
+    ids = encode_chat(templates.choose(vocab, "bitnet-b1.58"), vocab, [USER])
     assert ids == vocab.encode(f"User: {USER['content']}<|eot_id|>Assistant: ")
     assert templates.choose(vocab, "llama") == stale["tokenizer.chat_template"]
 

@@ -10,8 +10,9 @@ import transformers
 
 import citric_rs
 import scripted
-from citric_rs import ModelError, quantize, tokenizer
-from citric_rs.detokenizer import Detokenizer
+from citric_rs import ModelError, quantize
+from citric_rs.text import tokenizer
+from citric_rs.text.detokenizer import Detokenizer
 
 CHAT = [{"role": "user", "content": "a"}]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]

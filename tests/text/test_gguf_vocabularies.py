@@ -8,9 +8,10 @@ from tokenizers import pre_tokenizers
 
 import citric_rs
 import scripted
-from citric_rs import chat, gguf_vocab, splitters
-from citric_rs.detokenizer import Detokenizer
-from citric_rs.tools import form_of
+from citric_rs.chat.prompt import encode_chat
+from citric_rs.chat.tools import form_of
+from citric_rs.text import gguf_vocab, splitters
+from citric_rs.text.detokenizer import Detokenizer
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
 CHAT = [{"role": "user", "content": "a"}]
@@ -71,7 +72,7 @@ def test_the_tool_marks_of_gemma_4_are_control_tokens(vocabulary, shared):
     ids = [metadata["tokenizer.ggml.tokens"].index(mark) for mark in marks]
     assert {metadata["tokenizer.ggml.token_type"][id_] for id_ in ids} == {USER_DEFINED}
 
-    typed = chat.encode(template, vocab, [{"role": "user", "content": " ".join(marks)}])
+    typed = encode_chat(template, vocab, [{"role": "user", "content": " ".join(marks)}])
     assert " ".join(marks) in decode(vocab, typed)
     assert not set(ids[:-1]) & set(typed)
 

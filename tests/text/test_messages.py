@@ -7,8 +7,10 @@ import re
 import pytest
 
 import scripted
-from citric_rs import Completion, Logprob, RequestError, Stats, ToolCall, chat, tokenizer
-from citric_rs.tools import form_of
+from citric_rs import Completion, Logprob, RequestError, Stats, ToolCall
+from citric_rs.chat.prompt import encode_chat
+from citric_rs.chat.tools import form_of
+from citric_rs.text import tokenizer
 
 USER = {"role": "user", "content": "weather?"}
 CALLS = [ToolCall("call_a", "f", {"city": "Oslo"}), ToolCall("call_b", "f", {"city": "Lima"})]
@@ -24,7 +26,7 @@ def rendered():
     vocab = tokenizer.Tokenizer(scripted.backend(), named_tokens={"eos_token": "</s>"})
 
     def render(template, messages, **variables):
-        ids = chat.encode(template, vocab, messages, variables)
+        ids = encode_chat(template, vocab, messages, variables)
         return b"".join(map(vocab.piece, ids[1:])).decode().removeprefix(" ")
 
     return render
@@ -164,7 +166,7 @@ def test_deep_values_are_refused(saying, messages, params):
 
 @pytest.mark.parametrize("name", WITH_TOOLS.split())
 def test_the_deepest_arguments_that_we_return_are_rendered(rendered, published, name):
-    from citric_rs import call_reader
+    from citric_rs.chat import call_reader
 
     def read(depth):
         return call_reader.read(json.dumps({"name": "f", "arguments": nested(depth)}), ["f"])

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from citric_rs.splitting import THINKING, Splitter
-from citric_rs.tools import Gemma4, Llama3, Qwen
+from citric_rs.chat.tools import Gemma4, Llama3, Qwen
+from citric_rs.replies.splitting import THINKING, Splitter
 
 OSLO = ("f", {"city": "Oslo"})
 CALL = '{"name": "f", "arguments": {"city": "Oslo"}}'
@@ -129,7 +129,7 @@ def test_a_call_after_an_unreadable_one_counts():
 
 
 def test_each_unreadable_call_is_tried_only_a_few_times(monkeypatch):
-    monkeypatch.setattr("citric_rs.call_reader.read", read := Mock(return_value=[]))
+    monkeypatch.setattr("citric_rs.chat.call_reader.read", read := Mock(return_value=[]))
     text = marked(Qwen, "{oops}") * 500
     assert split(Qwen, text) == (text, [])
     assert 500 <= read.call_count < 20 * 500

@@ -4,7 +4,9 @@ import tracemalloc
 
 import pytest
 
-from citric_rs import ModelError, chat, sandbox
+from citric_rs import ModelError
+from citric_rs.chat import sandbox
+from citric_rs.chat.prompt import render_chat
 
 MESSAGES = [{"role": "user", "content": "a lime"}]
 BIG = "{% set big = 'a\\n' * 200000 %}"
@@ -16,7 +18,7 @@ def sixty_times(start, step):
 
 
 def render(template, messages=MESSAGES):
-    return chat.render(template, {"messages": messages})
+    return render_chat(template, {"messages": messages})
 
 
 @pytest.mark.parametrize(
@@ -111,4 +113,4 @@ def test_the_published_templates_lay_out_a_very_long_chat(shared):
     turns = [{"role": role, "content": "word " * 200} for role in ["user", "assistant"] * 150]
     for file in shared.glob("data/chat-templates/*.jinja"):
         variables = {"messages": turns[:-1], "bos_token": "<s>", "eos_token": "</s>"}
-        assert chat.render(file.read_text(), variables).count("word") == 299 * 200, file.name
+        assert render_chat(file.read_text(), variables).count("word") == 299 * 200, file.name

@@ -7,8 +7,9 @@ import pytest
 import tokenizers
 
 import scripted
-from citric_rs import ModelError, RequestError, gguf_vocab, tokenizer
-from citric_rs.detokenizer import Detokenizer
+from citric_rs import ModelError, RequestError
+from citric_rs.text import gguf_vocab, tokenizer
+from citric_rs.text.detokenizer import Detokenizer
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 TEXTS = [

@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 from citric_rs import RequestError
-from citric_rs.splitting import THINKING, Splitter
-from citric_rs.tools import Gemma4, Llama3, Qwen
+from citric_rs.chat.tools import Gemma4, Llama3, Qwen
+from citric_rs.replies.splitting import THINKING, Splitter
 
 ASK = [{"role": "user", "content": "weather?"}]
 WEATHER = {

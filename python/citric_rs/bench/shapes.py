@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from citric_rs import ModelError, environment, tensor_files
-from citric_rs.tensor_files import Tensor
+from citric_rs import ModelError
+from citric_rs.support import environment, tensor_files
+from citric_rs.support.tensor_files import Tensor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from citric_rs import extras
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, model_options
 from citric_rs.cli.parameters import chosen, parameter_options
@@ -18,6 +17,7 @@ from citric_rs.jobs import row_params
 from citric_rs.jobs import rows as inputs
 from citric_rs.jobs.answering import Job
 from citric_rs.params import Params
+from citric_rs.support import extras
 
 _Answer = Callable[[Iterable[inputs.Row]], Iterator[inputs.Record]]
 

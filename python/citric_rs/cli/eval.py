@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from citric_rs import extras
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, model_options
 from citric_rs.evaluate import SEVEN_TASKS
+from citric_rs.support import extras
 
 if TYPE_CHECKING:
     from citric_rs.evaluate.scorers import Scorer

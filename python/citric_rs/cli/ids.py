@@ -9,9 +9,10 @@ from typing import TypeVar
 
 import click
 
-from citric_rs import LLM, RequestError, Stats, text_files
+from citric_rs import LLM, RequestError, Stats
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, given, model_options
+from citric_rs.support import text_files
 
 _MOST_STREAMS = 32
 _MOST_DIGITS = 30

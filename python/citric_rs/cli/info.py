@@ -4,9 +4,11 @@ from typing import Any
 
 import click
 
-from citric_rs import _core, environment, hub
+from citric_rs import _core
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, json_option, model_options
+from citric_rs.sources import hub
+from citric_rs.support import environment
 
 
 @click.command(short_help="Describe a model and this CPU.")

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import citric_rs
-from citric_rs.source import Source
+from citric_rs.sources.source import Source
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

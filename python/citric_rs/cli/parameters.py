@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from citric_rs import RequestError, text_files
+from citric_rs import RequestError
 from citric_rs.cli.options import Callback, given
 from citric_rs.params import Params
+from citric_rs.support import text_files
 
 
 def _draft_length(text: str) -> int | str:

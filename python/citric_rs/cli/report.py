@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from citric_rs import LLM, Stats
-from citric_rs.progress import Progress, bars
+from citric_rs.support.progress import Progress, bars
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -11,12 +11,13 @@ from typing import Any
 
 import click
 
-from citric_rs import LLM, ContextOverflowError, Stats, text_files
+from citric_rs import LLM, ContextOverflowError, Stats
 from citric_rs.cli import report, slips
 from citric_rs.cli.options import ModelChoice, model_options
 from citric_rs.cli.parameters import chosen, parameter_options
 from citric_rs.llm import Prompt
 from citric_rs.params import Params
+from citric_rs.support import text_files
 
 # Beside a PROMPT, standard input may be a pipe that was merely inherited and never closes.
 _PIPE_WAIT_SECONDS = 1.0

@@ -6,9 +6,9 @@ from typing import BinaryIO
 
 import click
 
-from citric_rs import text_files
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, byte_count, model_options
+from citric_rs.support import text_files
 
 
 @click.command(short_help="Serve OpenAI's API and a chat page.")

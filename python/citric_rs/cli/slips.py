@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from citric_rs.hub import ALIASES
+from citric_rs.sources.hub import ALIASES
 
 COMMANDS = ("run", "batch", "serve", "convert", "eval", "info", "check", "bench", "ids")
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from citric_rs import extras, text_files
 from citric_rs.errors import ModelError, RequestError
+from citric_rs.support import extras, text_files
 
 _C4_DOCUMENTS, _C4_WINDOWS = 1100, 256
 

@@ -18,12 +18,13 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-from citric_rs import LLM, chat
+from citric_rs import LLM
+from citric_rs.chat.prompt import render_chat
 from citric_rs.errors import RequestError
 from citric_rs.evaluate.scorers import Packed, Scorer, Verdict, open_scorer
 from citric_rs.params import Params
-from citric_rs.progress import Progress, silent
-from citric_rs.reply import Reply
+from citric_rs.replies.reply import Reply
+from citric_rs.support.progress import Progress, silent
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ class CitricLM(TemplateLM):  # type: ignore[misc]
         """Without a generation prompt, the last message is left open for the model to continue."""
         variables = {"messages": chat_history, "add_generation_prompt": add_generation_prompt}
         named_tokens = self._scorer.source.tokenizer.named_tokens
-        text = chat.render(self._template, {**named_tokens, **self._template_args, **variables})
+        text = render_chat(self._template, {**named_tokens, **self._template_args, **variables})
         if add_generation_prompt:
             return text
         content = chat_history[-1]["content"]

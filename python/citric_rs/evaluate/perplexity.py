@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from citric_rs.dense import Array
 from citric_rs.errors import RequestError
 from citric_rs.evaluate.scorers import WINDOW_TOKENS, Ids, Scorer, log_softmax
-from citric_rs.progress import Progress, silent
+from citric_rs.support.dense import Array
+from citric_rs.support.progress import Progress, silent
 
 
 def cut(

@@ -9,9 +9,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import citric_rs
-from citric_rs import _core, dense, environment
-from citric_rs.dense import Array
-from citric_rs.source import Name, Source
+from citric_rs import _core
+from citric_rs.sources.source import Name, Source
+from citric_rs.support import dense, environment
+from citric_rs.support.dense import Array
 
 WINDOW_TOKENS = 2048
 BATCH_SIZE = 8

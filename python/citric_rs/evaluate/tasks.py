@@ -8,9 +8,9 @@ import datasets
 import lm_eval
 from lm_eval.tasks import TaskManager
 
-from citric_rs import text_files
 from citric_rs.errors import CitricError, RequestError
 from citric_rs.evaluate import SEVEN_TASKS, data
+from citric_rs.support import text_files
 
 
 def load(names: Sequence[str], folder: Path | None = None) -> Any:

@@ -10,7 +10,7 @@ from citric_rs import LLM, ModelError, RequestError
 from citric_rs.jobs import row_params
 from citric_rs.jobs.rows import Record, Row, is_null
 from citric_rs.params import Params
-from citric_rs.reply import join
+from citric_rs.replies.reply import join
 
 # Four times what the engine runs at once, so that one long reply does not starve it.
 _ROWS_IN_FLIGHT = 256

@@ -9,8 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from citric_rs import json_values, text_files
 from citric_rs.jobs import tables
+from citric_rs.support import json_values, text_files
 
 Record = dict[str, Any]
 

@@ -10,13 +10,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from citric_rs import _core, dense
-from citric_rs.dense import Array, row_norms
-from citric_rs.progress import Progress
+from citric_rs import _core
 from citric_rs.quantize import ternary
 from citric_rs.quantize.passes import is_calibrated, token_weights
 from citric_rs.quantize.rounding import pad
 from citric_rs.quantize.ternary import BLOCK, Widths
+from citric_rs.support import dense
+from citric_rs.support.dense import Array, row_norms
+from citric_rs.support.progress import Progress
 
 _PROBE_TOKENS = 768
 _NOISE = 0.2

@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 
 import citric_rs
-from citric_rs import chat, seeds, text_files
+from citric_rs.chat.prompt import encode_chat
 from citric_rs.errors import RequestError
-from citric_rs.progress import Progress
-from citric_rs.source import Source
+from citric_rs.sources import seeds
+from citric_rs.sources.source import Source
+from citric_rs.support import text_files
+from citric_rs.support.progress import Progress
 
 # Windows are spread over at most this many times their own length, however long the file is.
 _SPREAD = 32
@@ -48,7 +50,7 @@ def _tokens(source: Source, file: Path) -> Iterator[int]:
             case str(text) | {"text": str(text)} | {"prompt": str(text)}:
                 yield from tokenizer.encode(text + "\n\n", False)
             case {"messages": list(messages)} if template is not None:
-                yield from chat.encode(
+                yield from encode_chat(
                     template, tokenizer, messages, {"add_generation_prompt": False}
                 )
             case _:

@@ -11,16 +11,17 @@ from typing import Literal
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from citric_rs import __version__, _core, dense, environment
+from citric_rs import __version__, _core
 from citric_rs.errors import ModelError, RequestError
 from citric_rs.evaluate import perplexity
 from citric_rs.evaluate.scorers import open_scorer
 from citric_rs.params import integer
-from citric_rs.progress import Progress, silent
 from citric_rs.quantize import allocation, folder, passes, qtea, ternary, uniform
 from citric_rs.quantize import calibration as texts
-from citric_rs.source import Name, Source
-from citric_rs.tensor_files import Tensor
+from citric_rs.sources.source import Name, Source
+from citric_rs.support import dense, environment
+from citric_rs.support.progress import Progress, silent
+from citric_rs.support.tensor_files import Tensor
 
 _WEIGHTS = ("q4", "q8", "qtea", "ternary")
 _LEAST_BITS, _MOST_BITS = 1.58, 3.4

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 from filelock import lock_descriptor
 
-from citric_rs import hub, tensor_files
-from citric_rs.dense import Array
 from citric_rs.errors import ModelError, RequestError
+from citric_rs.sources import hub
+from citric_rs.support import tensor_files
+from citric_rs.support.dense import Array
 
 VERSION = 1
 

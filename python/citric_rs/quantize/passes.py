@@ -6,10 +6,11 @@ from typing import Protocol
 import numpy as np
 from scipy import linalg
 
-from citric_rs import _core, dense
-from citric_rs.dense import Array, row_norms
+from citric_rs import _core
 from citric_rs.errors import ModelError
 from citric_rs.quantize.rounding import Rounded
+from citric_rs.support import dense
+from citric_rs.support.dense import Array, row_norms
 
 Windows = Sequence[Sequence[int]]
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
-from citric_rs.dense import Array
 from citric_rs.quantize.rounding import Rounded, pad, trit5
+from citric_rs.support.dense import Array
 
 GROUP = 128
 _THRESHOLD = 0.96

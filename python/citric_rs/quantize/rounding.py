@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
-from citric_rs.dense import Array
+from citric_rs.support.dense import Array
 
 # Columns between matrix products. Within them the work is matrix times vector.
 _STRIDE = 64

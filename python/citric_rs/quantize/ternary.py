@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
-from citric_rs.dense import Array, row_norms
 from citric_rs.quantize.rounding import Feedback, Grid, Rounded, pad, polish, reciprocal, trit5
+from citric_rs.support.dense import Array, row_norms
 
 BLOCK = 64
 MOST_COLUMNS = 1 << 16

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from citric_rs.dense import Array
 from citric_rs.quantize.rounding import Feedback, Grid, Rounded, pad, polish, reciprocal
+from citric_rs.support.dense import Array
 
 BLOCK = 32
 

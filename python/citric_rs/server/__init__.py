@@ -1,6 +1,6 @@
 """An OpenAI-compatible server. Needs the `server` extra."""
 
-from citric_rs import extras
+from citric_rs.support import extras
 
 with extras.needing("server"):
     from citric_rs.server.app import create_app

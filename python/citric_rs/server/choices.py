@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from citric_rs import LLM, Chunk, ToolCall
-from citric_rs.detokenizer import Detokenizer
-from citric_rs.reply import Reply
+from citric_rs.replies.reply import Reply
 from citric_rs.server.encoding import EncodedList, Json
 from citric_rs.server.logprobs import Columns, Echo, chat_columns, text_columns
+from citric_rs.text.detokenizer import Detokenizer
 
 
 class Choice:

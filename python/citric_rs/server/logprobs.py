@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from citric_rs import LLM, Logprob
-from citric_rs.detokenizer import Detokenizer
 from citric_rs.server.encoding import EncodedList, Json
+from citric_rs.text.detokenizer import Detokenizer
 
 Columns = dict[str, EncodedList]
 """The lists of a choice's `logprobs`, each with an item for every token."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from citric_rs.tokenizer import Tokenizer
+    from citric_rs.text.tokenizer import Tokenizer
 
 
 class Detokenizer:

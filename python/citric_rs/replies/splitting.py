@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import islice
 
-from citric_rs import call_reader
-from citric_rs.call_reader import Call
-from citric_rs.tools import Form
+from citric_rs.chat import call_reader
+from citric_rs.chat.call_reader import Call
+from citric_rs.chat.tools import Form
 
 # What opens and closes thinking: Qwen's, and Gemma 4's.
 THINKING = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))

@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
-from citric_rs.side_files import read_json, read_text
+from citric_rs.support.side_files import read_json, read_text
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

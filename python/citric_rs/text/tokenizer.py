@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from citric_rs import tokenizer_config
-from citric_rs.detokenizer import is_start_of_any
 from citric_rs.errors import CitricError, ContextOverflowError, ModelError, RequestError
+from citric_rs.text import tokenizer_config
+from citric_rs.text.detokenizer import is_start_of_any
 
 # Put inside a control token's spelling, this keeps the token from being recognised. The tokenizer
 # drops it after looking for control tokens. Being random non-characters, it is in no real text.
@@ -313,7 +313,7 @@ def _read_vocabulary(
             codecs.EncodedFile(file.open("rb"), "utf-8", "utf-8-sig") as recoded,
         ):
             return tokenizers.Tokenizer.from_buffer(recoded.read()), {}
-    from citric_rs import older_vocab
+    from citric_rs.text import older_vocab
 
     if file.name == "tokenizer.model":
         return older_vocab.from_sentencepiece(file, config)

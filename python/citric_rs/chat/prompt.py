@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 
 import jinja2
 
-from citric_rs import json_values, sandbox
+from citric_rs.chat import sandbox
+from citric_rs.chat.messages import for_template
 from citric_rs.errors import ModelError, RequestError
-from citric_rs.messages import for_template
-from citric_rs.tokenizer import Tokenizer
+from citric_rs.support import json_values
+from citric_rs.text.tokenizer import Tokenizer
 
 MOST_VALUES = 200_000
 
@@ -19,7 +20,7 @@ _ROLES = ("system", "user", "assistant", "tool")
 Message = Mapping[str, Any]
 
 
-def encode(
+def encode_chat(
     template: str,
     tokenizer: Tokenizer,
     messages: Sequence[Message],
@@ -34,12 +35,12 @@ def encode(
     given = tokenizer.named_tokens | _plain(given, tokenizer.escape)
     if now is not None:
         given["strftime_now"] = lambda format: now.strftime(format)
-    text = render(template, given)
+    text = render_chat(template, given)
     _check_roles(template, given, text)
     return tokenizer.encode_prompt(text)
 
 
-def render(template: str, variables: Mapping[str, Any]) -> str:
+def render_chat(template: str, variables: Mapping[str, Any]) -> str:
     """Renders as `transformers` does. Templates come with downloads, so they run in a sandbox."""
     defaults = {
         "add_generation_prompt": True,
@@ -69,7 +70,7 @@ def _check_roles(template: str, variables: Mapping[str, Any], text: str) -> None
     changed = [
         it | {"content": f"?{it['content']}"} if it["role"] in odd else it for it in messages
     ]
-    if render(template, {**variables, "messages": changed}) == text:
+    if render_chat(template, {**variables, "messages": changed}) == text:
         raise RequestError(
             f"the chat template leaves out messages whose role is {reprlib.repr(min(odd))}; "
             f"use one of {', '.join(_ROLES)}"

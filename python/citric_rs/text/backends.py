@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from citric_rs import _core
-from citric_rs.splitters import Splitter
+from citric_rs.text.splitters import Splitter
 
 Merges = list[tuple[str, str]]
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from citric_rs.constraints import check_grammar_length, schema_source
 from citric_rs.errors import RequestError
+from citric_rs.text.constraints import check_grammar_length, schema_source
 
 if TYPE_CHECKING:
-    from citric_rs.tokenizer import Tokenizer
+    from citric_rs.text.tokenizer import Tokenizer
 
 Schema = Mapping[str, Any]
 

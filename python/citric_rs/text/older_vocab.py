@@ -7,10 +7,10 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
-from citric_rs import backends, splitters
-from citric_rs.backends import Kind
 from citric_rs.errors import ModelError
-from citric_rs.side_files import read_json, read_text
+from citric_rs.support.side_files import read_json, read_text
+from citric_rs.text import backends, splitters
+from citric_rs.text.backends import Kind
 
 _SPLITTER_OF_CLASS = {"Qwen2Tokenizer": "qwen2", "GPT2Tokenizer": "gpt-2"}
 

@@ -5,13 +5,13 @@ from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import TYPE_CHECKING
 
 from citric_rs import _core
-from citric_rs.detokenizer import Detokenizer, StopStrings
 from citric_rs.errors import CitricError
 from citric_rs.outputs import Chunk, Completion, FinishReason, Logprob, Stats, ToolCall
+from citric_rs.text.detokenizer import Detokenizer, StopStrings
 
 if TYPE_CHECKING:
     from citric_rs.params import Params
-    from citric_rs.splitting import Splitter
+    from citric_rs.replies.splitting import Splitter
 
 
 class Reply:
@@ -51,7 +51,7 @@ class Reply:
             self._request.cancel()
 
     async def astream(self) -> AsyncGenerator[Chunk, None]:
-        from citric_rs import wakeups
+        from citric_rs.replies import wakeups
 
         try:
             with wakeups.watch(self._request) as news:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from citric_rs.errors import CitricError
 
 if TYPE_CHECKING:
-    from citric_rs.tokenizer import Tokenizer
+    from citric_rs.text.tokenizer import Tokenizer
 
 # Some templates print the date, which must not change what a model is packed to.
 _FIXED_DAY = datetime(2025, 1, 1)
@@ -37,12 +37,12 @@ _PAIRS = (
 def prompts(tokenizer: "Tokenizer", template: str | None) -> list[list[int]]:
     def request(text: str) -> list[int]:
         if template is not None:
-            from citric_rs import chat
+            from citric_rs.chat.prompt import encode_chat
 
             # A template that cannot be run fails chat alone, not the load.
             with suppress(CitricError):
                 messages = [{"role": "user", "content": text}]
-                return chat.encode(template, tokenizer, messages, now=_FIXED_DAY)
+                return encode_chat(template, tokenizer, messages, now=_FIXED_DAY)
         return tokenizer.encode_prompt(text + "\n")
 
     pairs = ((request(asked), tokenizer.encode_prompt(opening)) for asked, opening in _PAIRS)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from citric_rs.tokenizer import Tokenizer
+    from citric_rs.text.tokenizer import Tokenizer
 
 # Gemma 3 has no system role: that message opens the first user turn.
 GEMMA_3 = r"""

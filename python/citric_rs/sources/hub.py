@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from citric_rs import _core, environment, side_files
+from citric_rs import _core
 from citric_rs.errors import ModelError
+from citric_rs.support import environment, side_files
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from tokenizers import AddedToken, models, processors
 
-from citric_rs import backends, splitters
-from citric_rs.backends import ADDED_KINDS, Kind
 from citric_rs.errors import ModelError
-from citric_rs.tokenizer import Tokenizer, blaming
+from citric_rs.text import backends, splitters
+from citric_rs.text.backends import ADDED_KINDS, Kind
+from citric_rs.text.tokenizer import Tokenizer, blaming
 
 # Tokens whose ids give a vocabulary away, for files that do not name their splitter.
 _LANDMARKS = {

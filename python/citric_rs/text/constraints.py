@@ -9,7 +9,7 @@ from citric_rs import _core
 from citric_rs.errors import RequestError
 
 if TYPE_CHECKING:
-    from citric_rs.tokenizer import Tokenizer
+    from citric_rs.text.tokenizer import Tokenizer
 
 # With one way to lay JSON out, no model can get lost in white space, and keys and punctuation are
 # forced, which costs no step.
@@ -45,7 +45,7 @@ class Compiler:
 
 @lru_cache(maxsize=8)
 def _checked_size(kind: str, source: str) -> int:
-    from citric_rs.constraint_limits import Cost, pattern_cost, schema_cost
+    from citric_rs.text.constraint_limits import Cost, pattern_cost, schema_cost
 
     if kind == "regex":
         return pattern_cost(source).size
@@ -69,6 +69,6 @@ def check_grammar_length(characters: int) -> None:
 
 
 def schema_source(schema: Mapping[str, Any]) -> str:
-    from citric_rs.schemas import rewrite
+    from citric_rs.text.schemas import rewrite
 
     return json.dumps(rewrite(schema) | {"x-guidance": _LAYOUT})

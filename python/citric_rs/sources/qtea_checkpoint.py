@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from citric_rs import _core, environment, tensor_files, torch_files
+from citric_rs import _core
 from citric_rs.errors import CitricError, ModelError
+from citric_rs.sources import torch_files
+from citric_rs.support import environment, tensor_files
 
 _TENSORS = {
     "ternary": ("U8", np.uint8),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from citric_rs.errors import RequestError
-from citric_rs.schemas import COMBINATIONS, ITEM_SCHEMAS, NAMED_SCHEMAS
+from citric_rs.text.schemas import COMBINATIONS, ITEM_SCHEMAS, NAMED_SCHEMAS
 
 MOST_SIZE = 500_000
 MOST_DEPTH = 1000

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from citric_rs import text_files
 from citric_rs.errors import ModelError, RequestError
+from citric_rs.support import text_files
 
 
 def read_text(file: Path) -> str | None:

@@ -9,9 +9,9 @@ from dataclasses import asdict
 from itertools import takewhile
 from typing import Any
 
+from citric_rs.chat.tools import shows_one_call
 from citric_rs.errors import RequestError
 from citric_rs.outputs import Completion
-from citric_rs.tools import shows_one_call
 
 MOST_MESSAGES = 10_000
 

@@ -8,11 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from citric_rs import _core, hub, recommended, side_files, templates
+from citric_rs import _core
+from citric_rs.chat import templates
 from citric_rs.errors import ModelError
+from citric_rs.sources import hub, recommended
+from citric_rs.support import side_files
 
 if TYPE_CHECKING:
-    from citric_rs.tokenizer import Tokenizer
+    from citric_rs.text.tokenizer import Tokenizer
 
 Name = str | os.PathLike[str]
 
@@ -37,7 +40,7 @@ class Source:
         _refuse_adapter(path)
         if overlay is None:
             return cls(path, _core.Checkpoint(path), pre_tokenizer)
-        from citric_rs import qtea_checkpoint
+        from citric_rs.sources import qtea_checkpoint
 
         return cls(path, qtea_checkpoint.lay_over(path, overlay), pre_tokenizer)
 
@@ -47,7 +50,7 @@ class Source:
 
     def read_tokenizer(self) -> tuple[Tokenizer | None, str | None]:
         """The model's tokenizer and its chat template."""
-        from citric_rs import gguf_vocab, tokenizer
+        from citric_rs.text import gguf_vocab, tokenizer
 
         if (metadata := self.weights.metadata()) is not None:
             found = gguf_vocab.from_metadata(metadata, pre_tokenizer=self.pre_tokenizer)

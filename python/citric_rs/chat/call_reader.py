@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from citric_rs.json_values import MOST_DEPTH, is_deeper
+from citric_rs.support.json_values import MOST_DEPTH, is_deeper
 
 Call = tuple[str, dict[str, Any]]
 """A tool's name and its arguments."""
