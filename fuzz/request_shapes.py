@@ -3,7 +3,8 @@
 from citric_rs.server.bodies import ChatBody, TextBody
 
 COUNTS = [0, 1, 2, 3, 5, 12, 30, 100, 250, 600, 1000, 3000, 30_000, 100_000, 10**6]
-NUMBERS = [*COUNTS, -1, -2, 0.5, -0.1, 1e-9, 1e-300, 1e308, 2**31, 2**32, 2**63, 2**64, 10**400]
+NUMBERS = [*COUNTS, -1, -2, 0.5, -0.1, 1e-9, 1e-300, 1e308, 99_991, 2**20]
+NUMBERS += [2**31, 2**32, 2**63, 2**64, 10**400]
 WORDS = ["", "a", "b", "name", "$ref", "auto", "none", "required", "text", "é🍋", "<s>", "\0", "\n"]
 WORDS += ['"', "\\", "#", "%json {", "9" * 5000, "\ud800", "user", "assistant", "tool", "function"]
 ATOMS = ["a", "b", "ab", " ", "é", ".", r"\w", r"\d", r"\s", r"\W", "[ab]", "[^a]", r"[\s\S]", ""]
@@ -92,7 +93,7 @@ class Shapes:
         def many(item):
             return [item] * self.times(len(ascii(item)) + 10)
 
-        match self.pick(range(14)):
+        match self.pick(range(15)):
             case 0:
                 return {"type": self.pick(TYPES)}
             case 1:
@@ -123,6 +124,12 @@ class Shapes:
                 return {"patternProperties": dict.fromkeys(patterns, inner())}
             case 12:
                 return self._chain(inner())
+            case 13:
+                pattern, key = self.pattern(3), self.pick(["allOf", "oneOf"])
+                count = self.times(len(pattern) + 20)
+                return {
+                    key: [{"type": "string", "pattern": f"{pattern}{at}"} for at in range(count)]
+                }
             case _:
                 return {self.pick(KEYWORDS): self.value(1)}
 

@@ -16,6 +16,11 @@ def chain(length, link):
     return {"$defs": definitions | {str(length): {"type": "null"}}, "$ref": "#/$defs/0"}
 
 
+def all_of(count, around):
+    """Joins subschemas that each have another pattern within them."""
+    return {"allOf": [around({"type": "string", "pattern": f"a{at}"}) for at in range(count)]}
+
+
 def record(count, value):
     return {"type": "object", "properties": {f"key{at}": value for at in range(count)}}
 
@@ -29,10 +34,17 @@ def record(count, value):
         ({"json_schema": chain(40, lambda it: {"allOf": [it, it]})}, "too large"),
         ({"json_schema": reduce(lambda it, _: {"items": it}, range(200), {})}, "nested"),
         ({"json_schema": reduce(lambda it, _: {"items": it}, range(5000), {})}, "nested"),
-        ({"json_schema": record(60_000, {})}, "too large"),
+        ({"json_schema": record(20_000, {})}, "too large"),
         ({"json_schema": {"const": "a" * 3_000_000}}, "too large"),
         ({"json_schema": {"type": "string", "pattern": "a?" * 30_000}}, "optional parts"),
         ({"json_schema": {"items": {"const": 1}, "minItems": 10**9}}, "can require"),
+        ({"json_schema": {"required": [str(it) for it in range(30_000)]}}, "too large"),
+        ({"json_schema": all_of(30, lambda it: it)}, "combinations"),
+        ({"json_schema": all_of(30, lambda it: record(1, it))}, "combinations"),
+        ({"json_schema": all_of(30, lambda it: {"items": {"anyOf": [it]}})}, "combinations"),
+        ({"json_schema": {"allOf": [{"pattern": "[ab]{0,3}" * 20}] * 8}}, "combinations"),
+        ({"json_schema": {"type": "integer", "multipleOf": 2**30}}, "multipleOf"),
+        ({"json_schema": {"allOf": [{"multipleOf": it} for it in range(2, 20)]}}, "combinations"),
         ({"regex": "(a|b*)" * 300}, "optional parts"),
         ({"regex": "a" * 600_000}, "too large"),
         ({"regex": "(abcd){100000}"}, "can require"),
@@ -56,6 +68,11 @@ def test_a_constraint_past_a_limit_is_refused(params, named, saying):
         {"json_schema": chain(100, lambda it: record(3, it))},
         {"json_schema": {"type": "string", "maxLength": 10**6}},
         {"regex": "|".join(f"word{it}" for it in range(10_000))},
+        {"json_schema": all_of(4, lambda it: it)},
+        {"json_schema": all_of(30, lambda it: {"properties": {it["pattern"]: it}})},
+        {"json_schema": chain(30, lambda it: {"anyOf": [record(1, it), {"format": "date-time"}]})},
+        {"json_schema": {"type": "integer", "multipleOf": 86_400}},
+        {"json_schema": {"type": "number", "multipleOf": 0.0625}},
         {"regex": "abcd{100000}"},
         {"regex": r"[\s\S]{0,100000}"},
     ],

@@ -51,6 +51,10 @@ REQUESTS = {
     "long chain of references": (lambda: fitting(chain(1000)), "too deep"),
     "chain within the limit": (lambda: fitting(chain(490)), None),
     "optional parts": (lambda: {"regex": "a?" * 30000}, "optional parts"),
+    "joined patterns": (
+        lambda: fitting({"allOf": [{"pattern": f"a{it}"} for it in range(40)]}),
+        "combinations",
+    ),
     "forced text": (lambda: {"regex": "a{100000}", "max_tokens": 30}, None),
     "endless forced text": (lambda: {"regex": "(a{100000}){100000}"}, "can require over"),
     "wrong stops": (lambda: {"stop": [1] * 2_000_000}, "stop"),

@@ -3,9 +3,12 @@
 It has limits of its own, but recurses, copies and expands in places that none of them covers.
 """
 
+import heapq
+import math
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from citric_rs.errors import RequestError
@@ -18,6 +21,8 @@ MOST_REQUIRED_CHARACTERS = 1 << 18
 """The matcher holds all the text that is dictated next, however little of it is generated."""
 MOST_OPTIONAL_PARTS = 256
 """In a row, in a pattern. The lexer's work grows as their square."""
+MOST_BRANCHES = 100_000
+"""Of the patterns that one string must match, multiplied. The lexer tries each combination."""
 
 # What things add to the size. A character of a pattern adds 1.
 _SUBSCHEMA_SIZE = 8
@@ -51,6 +56,12 @@ class Cost:
     """The most characters that may have to be written, as when each repeat has its least count."""
     options: int = 1
     """The alternatives at the top. Each gets a copy of what they are joined with."""
+    branches: Mapping[str | None, int] = field(default_factory=dict)
+    """The most that any string has within each property, and under None within any part."""
+
+    @property
+    def most_branches(self) -> int:
+        return max(self.branches.values(), default=1)
 
     def __post_init__(self) -> None:
         if self.size > MOST_SIZE:
@@ -102,8 +113,10 @@ def pattern_cost(pattern: str) -> Cost:
     nothing = _Group(is_optional=True)
     branches, before, last = _Group(), nothing, None
     outer: list[tuple[_Group, _Group]] = []
+    branch_count = 2
     for part, classes in _pattern_parts(pattern):
         is_operator = part["open"] or part["repeat"]
+        branch_count += part[0] == "|" or bool(part["repeat"])
         size += _OPERATOR_SIZE * bool(is_operator)
         size += classes * (_CASELESS_CLASS_SIZE if "i" in flags else _OPERATOR_SIZE)
         if size > MOST_SIZE:
@@ -124,7 +137,8 @@ def pattern_cost(pattern: str) -> Cost:
             branches, before = branches.otherwise(before), nothing
         else:
             last = nothing if part["anchor"] else _Group(required=len(part["text"] or "."))
-    return Cost(size, branches.otherwise(before.then(last) if last else before).required)
+    whole = branches.otherwise(before.then(last) if last else before)
+    return Cost(size, whole.required, branches={None: min(branch_count, MOST_BRANCHES)})
 
 
 def _pattern_parts(pattern: str) -> Iterator[tuple[re.Match[str], int]]:
@@ -209,30 +223,88 @@ def _cost(node: Any, known: dict[str, Cost], *, is_joined: bool = False) -> Cost
     every = _subschemas(node, "allOf")
     parts += [_cost(it, known, is_joined=is_joined or len(every) > 1) for it in every]
     for key in node.keys() & {"anyOf", "oneOf"}:
-        either = _either(_cost(it, known, is_joined=is_joined) for it in _subschemas(node, key))
-        # Each pair is compared, to see that no value fits both.
-        parts += [either, Cost(either.options**2 // 100)] if key == "oneOf" else [either]
+        options = _within_size(
+            _cost(it, known, is_joined=is_joined) for it in _subschemas(node, key)
+        )
+        parts.append(_either(options))
+        if key == "oneOf":  # Each pair is compared, to see that no value fits both.
+            _check_pairs(options)
+            parts.append(Cost(parts[-1].options ** 2 // 100))
+    if type(node.get("multipleOf")) in (int, float):
+        parts.append(_multiple_cost(node["multipleOf"]))
     if "enum" in node:
         parts.append(_either(map(_constant_cost, _subschemas(node, "enum"))))
     if "const" in node:
         parts.append(_constant_cost(node["const"]))
     if target := known.get(node.get("$ref", "")):
-        parts.append(target if is_joined else Cost(required=target.required))
+        shared = Cost(required=target.required, branches={None: target.most_branches})
+        parts.append(target if is_joined else shared)
 
     joint = parts[0]
     for part in parts[1:]:
         size = joint.size * part.options + part.size * joint.options
         joint = Cost(size, max(joint.required, part.required), joint.options * part.options)
+    return Cost(joint.size, joint.required, joint.options, _joint_branches(parts))
+
+
+def _joint_branches(parts: Iterable[Cost]) -> dict[str | None, int]:
+    joint: dict[str | None, int] = {}
+    for part in parts:
+        before, added = joint.get(None, 1), part.branches.get(None, 1)
+        for key in {*part.branches, *(joint if added > 1 else ())}:
+            factors = max(joint.get(key, 1), before), max(part.branches.get(key, 1), added)
+            joint[key] = _branch_product(factors)
     return joint
 
 
-def _either(costs: Iterable[Cost]) -> Cost:
-    total = Cost(options=0)
-    for it in costs:
-        total = Cost(
-            total.size + it.size, max(total.required, it.required), total.options + it.options
+def _check_pairs(costs: Iterable[Cost]) -> None:
+    _branch_product(heapq.nlargest(2, (it.most_branches for it in costs)))
+
+
+def _branch_product(factors: Iterable[int]) -> int:
+    product = math.prod(factors)
+    if product > MOST_BRANCHES:
+        raise RequestError(
+            f"the patterns or multiples that one value must fit have over {MOST_BRANCHES} "
+            "combinations, which is the limit; merge them into one"
         )
-    return Cost(total.size, total.required, max(total.options, 1))
+    return product
+
+
+def _within_size(costs: Iterable[Cost]) -> list[Cost]:
+    """Stops as soon as they are too large together."""
+    taken, size = [], 0
+    for it in costs:
+        taken.append(it)
+        size += it.size
+        if size > MOST_SIZE:
+            raise _too_large()
+    return taken
+
+
+def _either(costs: Iterable[Cost]) -> Cost:
+    options = _within_size(costs)
+    branches: dict[str | None, int] = {}
+    for option in options:
+        branches |= {key: max(it, branches.get(key, 1)) for key, it in option.branches.items()}
+    return Cost(
+        sum(it.size for it in options),
+        max((it.required for it in options), default=0),
+        max(sum(it.options for it in options), 1),
+        branches,
+    )
+
+
+def _multiple_cost(divisor: float) -> Cost:
+    """The lexer may explore every remainder, so each counts as a branch."""
+    _, digits, exponent = Decimal(repr(divisor)).normalize().as_tuple()
+    # Zeros at the end cost less than other digits.
+    remainders = int("".join(map(str, digits))) << 2 * min(max(int(exponent), 0), 5)
+    if remainders > MOST_BRANCHES:
+        raise RequestError(
+            f"multipleOf has too many digits in {divisor!r:.40}; use a smaller or rounder number"
+        )
+    return Cost(2 * remainders, branches={None: remainders})
 
 
 def _constant_cost(value: Any) -> Cost:
@@ -252,18 +324,21 @@ def _own_cost(node: dict[str, Any], known: dict[str, Cost]) -> Cost:
         return [it for it in given if isinstance(it, str)] if isinstance(given, dict | list) else []
 
     def costs(*keys: str) -> list[Cost]:
-        return [_cost(it, known) for key in keys for it in _subschemas(node, key)]
+        return _within_size(_cost(it, known) for key in keys for it in _subschemas(node, key))
 
     key_patterns, declared, required = map(names, ("patternProperties", "properties", "required"))
     own = [node["pattern"]] if isinstance(node.get("pattern"), str) else []
-    patterns = _either(map(pattern_cost, [*own, *key_patterns]))
+    each_pattern = _within_size(map(pattern_cost, [*own, *key_patterns]))
+    _check_pairs(each_pattern)
+    patterns = _either(each_pattern)
     items = _either(costs(*ITEM_SCHEMAS))
     values = dict(zip(declared, costs("properties"), strict=False))
     others = _either(costs("patternProperties", "additionalProperties"))
 
     keys = {*declared, *required}
     size = _SUBSCHEMA_SIZE + patterns.size + items.size + sum(it.size for it in values.values())
-    size += sum(1 + len(key) // 8 for key in keys)
+    # For each key, the compiler hashes the list of all that follow.
+    size += sum(1 + len(key) // 8 for key in keys) + len(keys) ** 2 // 500
     # Each key may get a copy of the other keys' schema, and each pair of patterns is compared.
     size += others.size * (1 + len(keys) if key_patterns else 1 + len(keys - values.keys()))
     size += patterns.size * len(key_patterns) * 4
@@ -275,4 +350,13 @@ def _own_cost(node: dict[str, Any], known: dict[str, Cost]) -> Cost:
     fields = sum(text[key] for key in {*required}) + max(optional, others.required)
     repeated = max(count("minItems"), 1) * (items.required + 1)
     extra = count("minProperties") * (others.required + patterns.required)
-    return Cost(size, max(patterns.required, count("minLength"), repeated, fields + extra))
+    most_required = max(patterns.required, count("minLength"), repeated, fields + extra)
+
+    # A format is one more pattern, and a declared key may match one of the keys' patterns too.
+    formats, matching = 2 if "format" in node else 1, others.most_branches if key_patterns else 1
+    own_branches = _branch_product([patterns.most_branches, formats])
+    branches: dict[str | None, int] = {
+        key: _branch_product([it.most_branches, matching]) for key, it in values.items()
+    }
+    branches[None] = max(own_branches, items.most_branches, others.most_branches)
+    return Cost(size, most_required, branches={key: it for key, it in branches.items() if it > 1})
