@@ -168,6 +168,18 @@ class Matrix:
         """In the transformer, such as `layers.3.up`. Empty in `Checkpoint.float_tensors`."""
 
     @property
+    def layer(self) -> int | None:
+        """The index of the layer that it is in."""
+
+    @property
+    def serves_per_layer_inputs(self) -> bool:
+        """Whether it makes the layers' own inputs, or mixes one into the residual stream."""
+
+    @property
+    def writes_residual(self) -> bool:
+        """Whether its results are added to the residual stream."""
+
+    @property
     def shape(self) -> tuple[int, int]: ...
     def read(self, start: int = 0, stop: int = ...) -> NDArray[np.float32]:
         """The exact values of these rows."""
@@ -193,6 +205,14 @@ class Blocks:
     def __len__(self) -> int: ...
     @property
     def head(self) -> Matrix: ...
+    @property
+    def residual_scale(self) -> float:
+        """Multiplies whatever a layer adds to the residual stream."""
+
+    @property
+    def logit_scale(self) -> float:
+        """Multiplies the logits, before any soft cap."""
+
     @property
     def logit_softcap(self) -> float | None: ...
     @property

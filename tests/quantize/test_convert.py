@@ -87,16 +87,7 @@ def test_every_float_family_converts(family, tmp_path):
 )
 def test_an_interrupted_conversion_resumes_to_the_same_bytes(family, options, tmp_path):
     source = tiny_models.shared_build(family).save(tmp_path / "source")
-    last = (
-        len(
-            {
-                it.role.split(".")[1]
-                for it in citric_rs._core.Checkpoint(source).matrices()
-                if it.role[0] == "l"
-            }
-        )
-        - 1
-    )
+    last = citric_rs._core.Checkpoint(source).matrices()[-1].layer
     convert(source, tmp_path / "whole", **options, **SMALL)
     with pytest.raises(KeyboardInterrupt):
         convert(source, tmp_path / "out", **options, **SMALL, progress=interrupt_at(last))

@@ -144,7 +144,7 @@ class Dense:
         return np.split(stream.states(), np.cumsum([len(window) for window in windows])[:-1])
 
     def _head(self, states: Array) -> Array:
-        logits = dense.product(self._blocks.head, states)
+        logits = dense.product(self._blocks.head, states * self._blocks.logit_scale)
         if cap := self._blocks.logit_softcap:
             np.multiply(np.tanh(logits / cap), cap, out=logits)
         if not np.isfinite(logits.max()):

@@ -37,7 +37,7 @@ class Pass(Protocol):
 
 def is_calibrated(matrix: _core.Matrix) -> bool:
     """Gemma 4's small per-layer matrices are sensitive, and are simply rounded to 8 bits."""
-    return "per_layer" not in matrix.role
+    return not matrix.serves_per_layer_inputs
 
 
 def token_weights(values: Array) -> Array:
@@ -70,7 +70,9 @@ class Compensating:
     def quantise(self, block: int) -> dict[str, Rounded]:
         floats, quantised = self.streams
         self._done = {}
-        self._gap = None if self._blocks.norms_outputs else floats.states() - quantised.states()
+        self._gap = None
+        if not self._blocks.norms_outputs:
+            self._gap = (floats.states() - quantised.states()) / self._blocks.residual_scale
         self._blocks.advance(floats, self._watch)
         self._blocks.advance(quantised, self._fit)
         return self._done
@@ -78,14 +80,14 @@ class Compensating:
     def _watch(self, matrices: Sequence[_core.Matrix], inputs: Array) -> Iterator[Array]:
         for results in dense.multiply(matrices, inputs):
             if is_calibrated(matrices[0]):
-                self._seen[matrices[0].role] = results if _is_output(matrices[0]) else inputs
+                self._seen[matrices[0].role] = results if matrices[0].writes_residual else inputs
             yield results
 
     def _fit(self, matrices: Sequence[_core.Matrix], inputs: Array) -> Iterator[Array]:
         if not is_calibrated(matrices[0]):
             yield from dense.multiply(matrices, inputs)
             return
-        seen, is_output = self._seen.pop(matrices[0].role), _is_output(matrices[0])
+        seen, is_output = self._seen.pop(matrices[0].role), matrices[0].writes_residual
         if is_output and self._gap is not None:
             seen += self._gap
         hessian, cross = _moments(inputs, seen)
@@ -142,10 +144,6 @@ class Layerwise:
         stream.restart(block, start)
         self._blocks.advance(stream, apply)
         return done
-
-
-def _is_output(matrix: _core.Matrix) -> bool:
-    return matrix.role.endswith((".output", ".down"))
 
 
 def _moments(inputs: Array, seen: Array) -> tuple[Array, Array]:

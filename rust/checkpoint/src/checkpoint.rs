@@ -14,8 +14,8 @@ use crate::read::source::{Entries, Entry, MappedFile, Source};
 use crate::read::{converted, gguf, hf, safetensors};
 use crate::summary::summarize;
 use crate::{
-    Calibration, Config, Error, Metadata, Precision, Progress, Result, Summary, Tensor, Weights,
-    bind,
+    Calibration, Config, Error, Layer, Metadata, Precision, Progress, Result, Role, Summary,
+    Tensor, Weights, bind,
 };
 
 /// The weights in a folder, best first.
@@ -72,9 +72,7 @@ impl Checkpoint {
 
     /// Whether a bias or a norm's weights can make a few of a key's coordinates dwarf the rest.
     pub fn has_uneven_keys(&self) -> bool {
-        self.stored.layers.iter().any(|layer| {
-            layer.key_norm.is_some() || layer.key.as_ref().is_some_and(|key| key.bias.is_some())
-        })
+        self.stored.layers.iter().any(Layer::has_uneven_keys)
     }
 
     fn open_file(path: &Path, overlay: Option<&Path>) -> Result<Self> {
@@ -124,8 +122,8 @@ impl Checkpoint {
         &self.config
     }
 
-    /// The decoder's matrices as they are stored, with the names of [`Weights::try_map`].
-    pub fn matrices(&self) -> Vec<(String, Tensor)> {
+    /// The decoder's matrices as they are stored.
+    pub fn matrices(&self) -> Vec<(Role, Tensor)> {
         self.stored.matrices()
     }
 

@@ -23,7 +23,11 @@ pub use checkpoint::Checkpoint;
 pub use error::Error;
 use error::Result;
 pub use model::config::{Activation, Config, LayerConfig, TokenRounding};
-pub use model::weights::{Layer, Linear, Norm, PerLayerGate, PerLayerInputs, Weights};
+pub use model::role::{Projection, Role};
+pub use model::weights::{
+    Attention, Ffn, KeyValue, Layer, Linear, Mixer, Mlp, Norm, PerLayerGate, PerLayerInputs,
+    Weights,
+};
 pub use pack::{Calibration, Importance, Precision};
 pub use progress::{Progress, report};
 pub use read::fields::Metadata;

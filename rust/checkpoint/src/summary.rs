@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use citric_formats::{BLOCK, Format, SUPER_BLOCK};
 use serde::Serialize;
 
-use crate::pack::{self, HEAD, Policy};
+use crate::pack::{self, Policy};
 use crate::read::source::MappedFile;
 use crate::tensor::encoding::Encoding;
-use crate::{Config, Precision, Tensor, Weights};
+use crate::{Config, Precision, Role, Tensor, Weights};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Summary {
@@ -46,16 +46,17 @@ pub(crate) fn summarize(
 ) -> Summary {
     let matrices = stored.matrices();
     // Only reading every value proves floats ternary. One row is a good guide.
-    let probe = &stored.layers[0].query.weight;
+    let in_a_layer = matrices.iter().find(|(role, _)| role.layer().is_some());
+    let (_, probe) = in_a_layer.expect("a model has at least one layer");
     let float_format = match policy.masters {
         true => Some(Format::Ternary { group: None }),
         false if probe.encoding().is_float() => pack::ternary::format_of_rows(probe, 0..1),
         false => None,
     };
     probe.release();
-    let format = |role: &str, tensor: &Tensor| match policy.target(role, tensor) {
+    let format = |role: Role, tensor: &Tensor| match policy.target(role, tensor) {
         _ if policy.precision == Precision::F32 => None,
-        Some(target) if role != HEAD && tensor.encoding().is_float() => {
+        Some(target) if role != Role::Head && tensor.encoding().is_float() => {
             float_format.or(Some(target))
         }
         target => target.or(tensor.format()),
@@ -76,7 +77,7 @@ pub(crate) fn summarize(
         let widened = format.filter(|_| tensor.encoding().is_widened()).filter(grows);
         entry.widened_to = entry.widened_to.or(widened.map(describe));
     };
-    let head_format = format(HEAD, &stored.head);
+    let head_format = format(Role::Head, &stored.head);
     count(&stored.head, head_format);
     if stored.embedding.name() != stored.head.name() {
         count(&stored.embedding, None);
@@ -86,7 +87,7 @@ pub(crate) fn summarize(
     }
     let (mut memory, mut packed_bytes, mut weights) =
         (memory_bytes(&stored.head, head_format), 0, 0);
-    for (role, tensor) in &matrices {
+    for &(role, ref tensor) in &matrices {
         let format = format(role, tensor);
         count(tensor, format);
         memory += memory_bytes(tensor, format);

@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::mem::swap;
 use std::ops::ControlFlow;
 
-use citric_checkpoint::{Checkpoint, Config, Linear, Norm, Progress, Tensor, Weights};
+use citric_checkpoint::{Checkpoint, Config, Linear, Norm, Progress, Role, Tensor, Weights};
 use citric_kernels::Isa;
 use citric_kernels::matrix::STRIP;
 use citric_pool::Team;
@@ -22,8 +22,7 @@ use crate::rows::Rows;
 use crate::transformer::{Pass, State, Transformer};
 use crate::{Error, Options, PageId, Span, load};
 
-/// A name such as `layers.3.up`, and the matrix.
-type Named = (String, Tensor);
+type Named = (Role, Tensor);
 
 /// Inputs, and the matrices that they are to be multiplied by.
 #[derive(Default)]
@@ -96,8 +95,7 @@ impl Blocks {
     ) -> Result<Self, Error> {
         let (config, isa) = (checkpoint.config(), options.isa);
         let weights = load::weights(checkpoint, options, team, progress)?;
-        let Ok(weights) =
-            weights.try_map(|role, tensor| Ok::<_, Infallible>((role.to_owned(), tensor)));
+        let Ok(weights) = weights.try_map(|role, tensor| Ok::<_, Infallible>((role, tensor)));
         Ok(Self {
             transformer: Transformer::new(config, weights, isa, team.threads()),
             isa,

@@ -55,7 +55,7 @@ impl Products<Matrix> for Observer {
             squares.iter_mut().zip(&row).for_each(|(sum, x)| *sum += x * x);
         }
         for linear in linears {
-            let sums = self.importance.entry(linear.weight.role.clone()).or_default();
+            let sums = self.importance.entry(linear.weight.role).or_default();
             sums.resize(squares.len(), 0.0);
             ops.math.isa.add(sums, &squares);
         }

@@ -18,6 +18,7 @@ pub struct Ops<'a> {
 pub struct Math {
     pub isa: Isa,
     pub eps: f32,
+    residual_scale: f32,
     pub activation: Activation,
     pub workspaces: PerWorker<Workspace>,
 }
@@ -30,7 +31,13 @@ impl Math {
             citric_checkpoint::Activation::ReluSquared => Activation::ReluSquared,
         };
         let workspaces = PerWorker::new(threads, Workspace::default);
-        Self { isa, eps: config.norm_eps, activation, workspaces }
+        Self {
+            isa,
+            eps: config.norm_eps,
+            residual_scale: config.residual_scale,
+            activation,
+            workspaces,
+        }
     }
 
     pub fn norm(&self, x: &mut [f32], weight: Option<&Norm>) {
@@ -56,17 +63,17 @@ impl Ops<'_> {
         });
     }
 
-    /// `x += norm(delta)`
+    /// `x += residual_scale * norm(delta)`
     pub fn add(self, x: &mut Rows, delta: &Rows, norm: Option<&Norm>) {
         let math = self.math;
         x.update(self.team, |index, x, worker| match norm {
-            None => math.isa.add(x, &delta[index]),
+            None => math.isa.add_scaled(x, math.residual_scale, &delta[index]),
             Some(_) => {
                 let mut workspace = math.workspaces.get(worker);
                 let normed = workspace.sums[0].resize(x.len());
                 normed.copy_from_slice(&delta[index]);
                 math.norm(normed, norm);
-                math.isa.add(x, normed);
+                math.isa.add_scaled(x, math.residual_scale, normed);
             }
         });
     }

@@ -2,7 +2,9 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use citric_checkpoint::{Config, Layer, Linear, Norm, PerLayerGate, PerLayerInputs, Weights};
+use citric_checkpoint::{
+    Config, Ffn, KeyValue, Linear, Mixer, Mlp, Norm, PerLayerGate, PerLayerInputs, Weights,
+};
 use citric_kernels::Isa;
 use citric_pool::Team;
 
@@ -136,21 +138,18 @@ impl<M: Sync> Transformer<M> {
         let Self { config, weights, math, attention, scratch: s } = self;
         let (layer, ops) = (&weights.layers[index], Ops { team: pass.team, math });
 
-        let input = (&state.x, Some(&layer.attention_norm));
+        let (Mixer::Attention(mixer), Ffn::Mlp(mlp)) = (&layer.mixer, &layer.ffn);
+
+        let input = (&state.x, Some(&mixer.norm));
         let phases = ["norm before attention", "query, key, value"];
-        if let (Some(key), Some(value)) = (&layer.key, &layer.value) {
-            pass.project(ops, input, &[&layer.query, key, value], &mut s.projected, phases);
-            let site = Site {
-                config,
-                index,
-                norm: layer.key_norm.as_ref(),
-                batch,
-                projected: &s.projected,
-            };
+        if let Some(KeyValue { key, key_norm, value }) = &mixer.key_value {
+            pass.project(ops, input, &[&mixer.query, key, value], &mut s.projected, phases);
+            let site =
+                Site { config, index, norm: key_norm.as_ref(), batch, projected: &s.projected };
             attention.store(ops, site, &mut state.cache);
             pass.lap("caching");
         } else {
-            pass.project(ops, input, &[&layer.query], &mut s.projected, phases);
+            pass.project(ops, input, &[&mixer.query], &mut s.projected, phases);
         }
 
         // Once the cache has all that it needs, only the rows that need logits go on.
@@ -163,15 +162,15 @@ impl<M: Sync> Transformer<M> {
         }
 
         let site =
-            Site { config, index, norm: layer.query_norm.as_ref(), batch, projected: &s.projected };
+            Site { config, index, norm: mixer.query_norm.as_ref(), batch, projected: &s.projected };
         attention.attend(ops, site, &state.cache, &mut s.inner);
         pass.lap("attention");
-        let input = (&s.inner, layer.attention_sub_norm.as_ref());
+        let input = (&s.inner, mixer.sub_norm.as_ref());
         let phases = ["rounding after attention", "attention output"];
-        pass.project(ops, input, &[&layer.output], &mut s.delta, phases);
-        ops.add(&mut state.x, &s.delta, layer.post_attention_norm.as_ref());
+        pass.project(ops, input, &[&mixer.output], &mut s.delta, phases);
+        ops.add(&mut state.x, &s.delta, mixer.post_norm.as_ref());
 
-        s.feed_forward(pass, math, &mut state.x, layer);
+        s.feed_forward(pass, math, &mut state.x, mlp);
         if let Some(gate) = &layer.per_layer {
             s.mix_in_layer_input(pass, math, state, gate, index);
         }
@@ -191,16 +190,16 @@ impl Scratch {
         pass: &mut Pass<impl Products<M>>,
         math: &Math,
         x: &mut Rows,
-        layer: &Layer<M>,
+        mlp: &Mlp<M>,
     ) {
-        let (ops, gate_and_up) = (Ops { team: pass.team, math }, [&layer.gate, &layer.up]);
-        pass.products.take(ops, x, Some(&layer.mlp_norm), &gate_and_up);
+        let (ops, gate_and_up) = (Ops { team: pass.team, math }, [&mlp.gate, &mlp.up]);
+        pass.products.take(ops, x, Some(&mlp.norm), &gate_and_up);
         pass.lap("norm before the MLP");
         pass.products.project_gated(ops, &gate_and_up, &mut self.inner);
         pass.lap("gate and up");
-        let input = (&self.inner, layer.mlp_sub_norm.as_ref());
-        pass.project(ops, input, &[&layer.down], &mut self.delta, ["rounding in the MLP", "down"]);
-        ops.add(x, &self.delta, layer.post_mlp_norm.as_ref());
+        let input = (&self.inner, mlp.sub_norm.as_ref());
+        pass.project(ops, input, &[&mlp.down], &mut self.delta, ["rounding in the MLP", "down"]);
+        ops.add(x, &self.delta, mlp.post_norm.as_ref());
     }
 
     /// Each layer's input is the mean, at unit variance, of a table's row and a projection of `x`.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use citric_checkpoint::Tensor;
+use citric_checkpoint::{Layer, Role, Tensor};
 use citric_model::{Options, Product};
 use citric_pool::Pool;
 use numpy::{PyArray2, PyArrayMethods, PyReadonlyArray2, PyUntypedArrayMethods};
@@ -16,14 +16,13 @@ use crate::relay::Callbacks;
 
 #[pyclass(frozen, module = "citric_rs._core")]
 pub struct Matrix {
-    #[pyo3(get)]
-    role: String,
+    role: Option<Role>,
     tensor: Tensor,
 }
 
 impl Matrix {
-    pub fn new(role: &str, tensor: &Tensor) -> Self {
-        Self { role: role.into(), tensor: tensor.clone() }
+    pub fn new(role: Option<Role>, tensor: &Tensor) -> Self {
+        Self { role, tensor: tensor.clone() }
     }
 }
 
@@ -32,6 +31,26 @@ impl Matrix {
     #[getter]
     fn name(&self) -> &str {
         self.tensor.name()
+    }
+
+    #[getter]
+    fn role(&self) -> String {
+        self.role.map(|role| role.to_string()).unwrap_or_default()
+    }
+
+    #[getter]
+    fn layer(&self) -> Option<usize> {
+        self.role?.layer()
+    }
+
+    #[getter]
+    fn serves_per_layer_inputs(&self) -> bool {
+        self.role.is_some_and(Role::serves_per_layer_inputs)
+    }
+
+    #[getter]
+    fn writes_residual(&self) -> bool {
+        self.role.is_some_and(Role::writes_residual)
     }
 
     #[getter]
@@ -90,7 +109,17 @@ impl Blocks {
 
     #[getter]
     fn head(&self) -> Matrix {
-        Matrix::new("head", &self.blocks.weights().head)
+        Matrix::new(Some(Role::Head), &self.blocks.weights().head)
+    }
+
+    #[getter]
+    fn residual_scale(&self) -> f32 {
+        self.blocks.config().residual_scale
+    }
+
+    #[getter]
+    fn logit_scale(&self) -> f32 {
+        self.blocks.config().logit_scale
     }
 
     #[getter]
@@ -100,7 +129,7 @@ impl Blocks {
 
     #[getter]
     fn norms_outputs(&self) -> bool {
-        self.blocks.weights().layers.iter().any(|layer| layer.post_mlp_norm.is_some())
+        self.blocks.weights().layers.iter().any(Layer::norms_outputs)
     }
 
     fn can_start_at(&self, block: usize) -> bool {
@@ -158,7 +187,7 @@ pub fn answer(multiply: &Bound<PyAny>, product: &mut Product) -> PyResult<()> {
         copy.copy_from_slice(product.inputs.values())
     })?;
     let matrices: Vec<_> =
-        product.matrices.iter().map(|(role, tensor)| Matrix::new(role, tensor)).collect();
+        product.matrices.iter().map(|(role, tensor)| Matrix::new(Some(*role), tensor)).collect();
     let mut results = multiply.call1((matrices, inputs))?.try_iter()?;
     for index in 0..product.matrices.len() {
         let missing = || PyValueError::new_err("multiply must give a result for each matrix");

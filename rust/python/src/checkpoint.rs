@@ -70,11 +70,11 @@ impl Checkpoint {
     }
 
     fn matrices(&self) -> Vec<Matrix> {
-        self.0.matrices().iter().map(|(role, tensor)| Matrix::new(role, tensor)).collect()
+        self.0.matrices().iter().map(|(role, tensor)| Matrix::new(Some(*role), tensor)).collect()
     }
 
     fn float_tensors(&self) -> Option<Vec<Matrix>> {
-        Some(self.0.float_tensors()?.iter().map(|tensor| Matrix::new("", tensor)).collect())
+        Some(self.0.float_tensors()?.iter().map(|tensor| Matrix::new(None, tensor)).collect())
     }
 
     #[pyo3(signature = (threads=None))]

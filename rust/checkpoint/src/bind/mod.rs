@@ -12,8 +12,8 @@ use crate::read::source::{Entries, Entry};
 use crate::tensor::encoding::Encoding;
 use crate::tensor::interleave;
 use crate::{
-    Config, Error, Layer, LayerConfig, Linear, Norm, PerLayerGate, PerLayerInputs, Result, Tensor,
-    Weights,
+    Attention, Config, Error, Ffn, KeyValue, Layer, LayerConfig, Linear, Mixer, Mlp, Norm,
+    PerLayerGate, PerLayerInputs, Result, Tensor, Weights,
 };
 
 /// The weights, and how many numbers they hold. A tied head counts once.
@@ -86,66 +86,74 @@ impl Binder<'_> {
     }
 
     fn layer(&mut self, prefix: &str, layer: &LayerConfig) -> Result<Layer<Tensor>> {
+        let Layout { names, parts, .. } = self.layout;
+        let per_layer_size = self.config.per_layer_input_size;
+        let scalar = format!("{prefix}{}", names.scalar);
+        Ok(Layer {
+            mixer: Mixer::Attention(self.attention(prefix, layer)?),
+            ffn: Ffn::Mlp(self.mlp(prefix, layer.mlp_size)?),
+            per_layer: per_layer_size.map(|size| self.per_layer_gate(prefix, size)).transpose()?,
+            scalar: parts.layer_scalar.then(|| self.scalar(&scalar)).transpose()?,
+        })
+    }
+
+    fn attention(&mut self, prefix: &str, layer: &LayerConfig) -> Result<Attention<Tensor>> {
         let Layout { names, parts, interleaved, .. } = self.layout;
-        let LayerConfig { head_dim, mlp_size: mlp, .. } = *layer;
+        let LayerConfig { heads, kv_heads, head_dim, kv_source, .. } = *layer;
         let (hidden, queries, keys) =
-            (self.config.hidden_size, layer.heads * head_dim, layer.kv_heads * head_dim);
+            (self.config.hidden_size, heads * head_dim, kv_heads * head_dim);
         let name = |name: &str| format!("{prefix}{name}");
         let rotary = interleaved.then_some(head_dim);
 
-        let owns_cache = layer.kv_source.is_none();
-        let (mut key, mut value) = (None, None);
-        if owns_cache {
-            key = Some(self.linear(&name(names.key), [keys, hidden], parts.qkv_bias, rotary)?);
-            value = Some(self.linear(&name(names.value), [keys, hidden], parts.qkv_bias, None)?);
+        let key_value = if kv_source.is_none() {
+            Some(KeyValue {
+                key: self.linear(&name(names.key), [keys, hidden], parts.qkv_bias, rotary)?,
+                key_norm: self.norm_if(parts.head_norms, &name(names.key_norm), head_dim)?,
+                value: self.linear(&name(names.value), [keys, hidden], parts.qkv_bias, None)?,
+            })
         } else {
             // Published files keep these although nothing reads them.
             for unused in [names.key, names.value, names.key_norm].map(name) {
                 self.entries.retain(|name, _| !is_part_of(&unused, name));
             }
-        }
-        let per_layer = self.config.per_layer_input_size.map(|size| -> Result<_> {
-            Ok(PerLayerGate {
-                gate: self.linear(&name(names.per_layer_gate), [size, hidden], false, None)?,
-                projection: self.linear(
-                    &name(names.per_layer_projection),
-                    [hidden, size],
-                    false,
-                    None,
-                )?,
-                norm: self.norm(&name(names.per_layer_norm), hidden)?,
-            })
-        });
-        Ok(Layer {
-            per_layer: per_layer.transpose()?,
-            attention_norm: self.norm(&name(names.attention_norm), hidden)?,
+            None
+        };
+        Ok(Attention {
+            norm: self.norm(&name(names.attention_norm), hidden)?,
             query: self.linear(&name(names.query), [queries, hidden], parts.qkv_bias, rotary)?,
-            key,
-            value,
             query_norm: self.norm_if(parts.head_norms, &name(names.query_norm), head_dim)?,
-            key_norm: self.norm_if(
-                parts.head_norms && owns_cache,
-                &name(names.key_norm),
-                head_dim,
-            )?,
-            attention_sub_norm: self.norm_if(
-                parts.sub_norms,
-                &name(names.attention_sub_norm),
-                queries,
-            )?,
+            key_value,
+            sub_norm: self.norm_if(parts.sub_norms, &name(names.attention_sub_norm), queries)?,
             output: self.linear(&name(names.output), [hidden, queries], parts.output_bias, None)?,
-            post_attention_norm: self.norm_if(
-                parts.post_norms,
-                &name(names.post_attention_norm),
-                hidden,
+            post_norm: self.norm_if(parts.post_norms, &name(names.post_attention_norm), hidden)?,
+        })
+    }
+
+    fn mlp(&mut self, prefix: &str, size: usize) -> Result<Mlp<Tensor>> {
+        let (Layout { names, parts, .. }, hidden) = (self.layout, self.config.hidden_size);
+        let name = |name: &str| format!("{prefix}{name}");
+        Ok(Mlp {
+            norm: self.norm(&name(names.mlp_norm), hidden)?,
+            gate: self.linear(&name(names.gate), [size, hidden], parts.mlp_bias, None)?,
+            up: self.linear(&name(names.up), [size, hidden], parts.mlp_bias, None)?,
+            sub_norm: self.norm_if(parts.sub_norms, &name(names.mlp_sub_norm), size)?,
+            down: self.linear(&name(names.down), [hidden, size], parts.mlp_bias, None)?,
+            post_norm: self.norm_if(parts.post_norms, &name(names.post_mlp_norm), hidden)?,
+        })
+    }
+
+    fn per_layer_gate(&mut self, prefix: &str, size: usize) -> Result<PerLayerGate<Tensor>> {
+        let (names, hidden) = (&self.layout.names, self.config.hidden_size);
+        let name = |name: &str| format!("{prefix}{name}");
+        Ok(PerLayerGate {
+            gate: self.linear(&name(names.per_layer_gate), [size, hidden], false, None)?,
+            projection: self.linear(
+                &name(names.per_layer_projection),
+                [hidden, size],
+                false,
+                None,
             )?,
-            mlp_norm: self.norm(&name(names.mlp_norm), hidden)?,
-            gate: self.linear(&name(names.gate), [mlp, hidden], parts.mlp_bias, None)?,
-            up: self.linear(&name(names.up), [mlp, hidden], parts.mlp_bias, None)?,
-            mlp_sub_norm: self.norm_if(parts.sub_norms, &name(names.mlp_sub_norm), mlp)?,
-            down: self.linear(&name(names.down), [hidden, mlp], parts.mlp_bias, None)?,
-            post_mlp_norm: self.norm_if(parts.post_norms, &name(names.post_mlp_norm), hidden)?,
-            scalar: parts.layer_scalar.then(|| self.scalar(&name(names.scalar))).transpose()?,
+            norm: self.norm(&name(names.per_layer_norm), hidden)?,
         })
     }
 

@@ -14,8 +14,14 @@ pub struct Config {
     /// Tables of inverse frequencies, `head_dim / 2` in each, with all scaling applied.
     pub ropes: Vec<Vec<f32>>,
     pub norm_eps: f32,
+    /// Multiplies a token's row of the embedding table.
     pub embedding_scale: f32,
+    /// Multiplies the product of a query and a key.
     pub attention_scale: f32,
+    /// Multiplies whatever a layer adds to the residual stream.
+    pub residual_scale: f32,
+    /// Multiplies the logits, before any soft cap.
+    pub logit_scale: f32,
     pub activation: Activation,
     /// Whether each value head passes through a norm that has no weight.
     pub value_norm: bool,
@@ -35,8 +41,8 @@ pub struct LayerConfig {
     pub mlp_size: usize,
     /// Position `p` sees `p - window + 1 ..= p`.
     pub window: Option<usize>,
-    /// An index into [`Config::ropes`].
-    pub rope: usize,
+    /// An index into [`Config::ropes`], unless the layer leaves queries and keys unrotated.
+    pub rope: Option<usize>,
     /// The earlier layer whose keys and values this one reads, having none of its own.
     pub kv_source: Option<usize>,
 }

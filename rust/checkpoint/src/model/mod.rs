@@ -2,5 +2,6 @@
 
 pub mod config;
 pub mod layout;
+pub mod role;
 pub mod rope;
 pub mod weights;

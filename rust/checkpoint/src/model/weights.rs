@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use super::role::{Projection, Role};
 use crate::Tensor;
 
 /// The `w` of `w * n(x)`. Where a family stores `w - 1`, the 1 has been added.
@@ -31,30 +32,65 @@ pub struct Linear<M> {
     pub bias: Option<Vec<f32>>,
 }
 
+/// The mixer and then the feed-forward network each read the residual stream and add to it.
 #[derive(Clone, Debug)]
 pub struct Layer<M> {
-    pub attention_norm: Norm,
-    pub query: Linear<M>,
-    /// Absent, as `value` and `key_norm` are, in a layer that reads another's cache.
-    pub key: Option<Linear<M>>,
-    pub value: Option<Linear<M>>,
-    pub query_norm: Option<Norm>,
-    pub key_norm: Option<Norm>,
-    /// On the joined heads, before `output`.
-    pub attention_sub_norm: Option<Norm>,
-    pub output: Linear<M>,
-    /// On the result of `output`, before it joins the residual stream.
-    pub post_attention_norm: Option<Norm>,
-    pub mlp_norm: Norm,
-    pub gate: Linear<M>,
-    pub up: Linear<M>,
-    /// On the gated product, before `down`.
-    pub mlp_sub_norm: Option<Norm>,
-    pub down: Linear<M>,
-    pub post_mlp_norm: Option<Norm>,
+    pub mixer: Mixer<M>,
+    pub ffn: Ffn<M>,
     pub per_layer: Option<PerLayerGate<M>>,
     /// Multiplies the residual stream at the layer's end.
     pub scalar: Option<f32>,
+}
+
+/// The half of a layer in which a token sees those before it.
+#[derive(Clone, Debug)]
+pub enum Mixer<M> {
+    Attention(Attention<M>),
+}
+
+/// The half of a layer that works on each token alone.
+#[derive(Clone, Debug)]
+pub enum Ffn<M> {
+    Mlp(Mlp<M>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Attention<M> {
+    /// On the input.
+    pub norm: Norm,
+    pub query: Linear<M>,
+    /// On each query head.
+    pub query_norm: Option<Norm>,
+    /// Absent in a layer that reads another's cache.
+    pub key_value: Option<KeyValue<M>>,
+    /// On the joined heads, before `output`.
+    pub sub_norm: Option<Norm>,
+    pub output: Linear<M>,
+    /// On the result of `output`, before it joins the residual stream.
+    pub post_norm: Option<Norm>,
+}
+
+/// What makes the keys and values that a layer caches.
+#[derive(Clone, Debug)]
+pub struct KeyValue<M> {
+    pub key: Linear<M>,
+    /// On each key head.
+    pub key_norm: Option<Norm>,
+    pub value: Linear<M>,
+}
+
+/// `down(activation(gate(x)) * up(x))`
+#[derive(Clone, Debug)]
+pub struct Mlp<M> {
+    /// On the input.
+    pub norm: Norm,
+    pub gate: Linear<M>,
+    pub up: Linear<M>,
+    /// On the gated product, before `down`.
+    pub sub_norm: Option<Norm>,
+    pub down: Linear<M>,
+    /// On the result of `down`, before it joins the residual stream.
+    pub post_norm: Option<Norm>,
 }
 
 /// What mixes a layer's own embedding into the residual stream.
@@ -66,24 +102,22 @@ pub struct PerLayerGate<M> {
 }
 
 impl<M> Weights<M> {
-    /// Converts each matrix but the tables and the head. `f` also gets a name, such as `layers.3.up`.
+    /// Converts each matrix but the tables and the head, in the order in which a token meets them.
     pub fn try_map<N, E>(
         self,
-        mut f: impl FnMut(&str, M) -> Result<N, E>,
+        mut convert: impl FnMut(Role, M) -> Result<N, E>,
     ) -> Result<Weights<N>, E> {
-        let per_layer = match self.per_layer {
-            Some(PerLayerInputs { table, projection, norm }) => Some(PerLayerInputs {
-                table,
-                projection: Linear {
-                    weight: f("per_layer.projection", projection.weight)?,
-                    bias: projection.bias,
-                },
-                norm,
-            }),
-            None => None,
-        };
+        let mut convert =
+            |role, Linear { weight, bias }| Ok(Linear { weight: convert(role, weight)?, bias });
+        let per_layer = self.per_layer.map(|PerLayerInputs { table, projection, norm }| {
+            let projection = convert(Role::PerLayerInputs, projection)?;
+            Ok(PerLayerInputs { table, projection, norm })
+        });
+        let per_layer = per_layer.transpose()?;
         let layers = self.layers.into_iter().enumerate().map(|(index, layer)| {
-            layer.try_map(|name, matrix| f(&format!("layers.{index}.{name}"), matrix))
+            layer.try_map(&mut |projection, linear| {
+                convert(Role::Layer { index, projection }, linear)
+            })
         });
         Ok(Weights {
             embedding: self.embedding,
@@ -96,46 +130,89 @@ impl<M> Weights<M> {
 }
 
 impl Weights<Tensor> {
-    /// The matrices of [`Weights::try_map`], with their names.
-    pub fn matrices(&self) -> Vec<(String, Tensor)> {
+    /// The matrices that [`Weights::try_map`] visits.
+    pub fn matrices(&self) -> Vec<(Role, Tensor)> {
         let mut matrices = Vec::new();
-        let Ok(_) = self.clone().try_map(|name, matrix| {
-            matrices.push((name.into(), matrix));
+        let Ok(_) = self.clone().try_map(|role, matrix| {
+            matrices.push((role, matrix));
             Ok::<_, Infallible>(())
         });
         matrices
     }
 }
 
+type Convert<'a, M, N, E> = dyn FnMut(Projection, Linear<M>) -> Result<Linear<N>, E> + 'a;
+
 impl<M> Layer<M> {
-    fn try_map<N, E>(self, mut f: impl FnMut(&str, M) -> Result<N, E>) -> Result<Layer<N>, E> {
-        let mut linear =
-            |name, Linear { weight, bias }| Ok(Linear { weight: f(name, weight)?, bias });
+    /// Whether a norm stands between the output projections and the residual stream.
+    pub fn norms_outputs(&self) -> bool {
+        let (Mixer::Attention(attention), Ffn::Mlp(mlp)) = (&self.mixer, &self.ffn);
+        attention.post_norm.is_some() || mlp.post_norm.is_some()
+    }
+
+    /// Whether a bias or a norm's weights can make a few of a key's coordinates dwarf the rest.
+    pub fn has_uneven_keys(&self) -> bool {
+        let Mixer::Attention(Attention { key_value, .. }) = &self.mixer;
+        key_value.as_ref().is_some_and(|own| own.key_norm.is_some() || own.key.bias.is_some())
+    }
+
+    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<Layer<N>, E> {
         Ok(Layer {
-            attention_norm: self.attention_norm,
-            query: linear("query", self.query)?,
-            key: self.key.map(|key| linear("key", key)).transpose()?,
-            value: self.value.map(|value| linear("value", value)).transpose()?,
-            query_norm: self.query_norm,
-            key_norm: self.key_norm,
-            attention_sub_norm: self.attention_sub_norm,
-            output: linear("output", self.output)?,
-            post_attention_norm: self.post_attention_norm,
-            mlp_norm: self.mlp_norm,
-            gate: linear("gate", self.gate)?,
-            up: linear("up", self.up)?,
-            mlp_sub_norm: self.mlp_sub_norm,
-            down: linear("down", self.down)?,
-            post_mlp_norm: self.post_mlp_norm,
-            per_layer: match self.per_layer {
-                Some(PerLayerGate { gate, projection, norm }) => Some(PerLayerGate {
-                    gate: linear("per_layer.gate", gate)?,
-                    projection: linear("per_layer.projection", projection)?,
-                    norm,
-                }),
-                None => None,
+            mixer: match self.mixer {
+                Mixer::Attention(attention) => Mixer::Attention(attention.try_map(convert)?),
             },
+            ffn: match self.ffn {
+                Ffn::Mlp(mlp) => Ffn::Mlp(mlp.try_map(convert)?),
+            },
+            per_layer: self.per_layer.map(|gate| gate.try_map(convert)).transpose()?,
             scalar: self.scalar,
+        })
+    }
+}
+
+impl<M> Attention<M> {
+    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<Attention<N>, E> {
+        Ok(Attention {
+            norm: self.norm,
+            query: convert(Projection::Query, self.query)?,
+            query_norm: self.query_norm,
+            key_value: self.key_value.map(|own| own.try_map(convert)).transpose()?,
+            sub_norm: self.sub_norm,
+            output: convert(Projection::Output, self.output)?,
+            post_norm: self.post_norm,
+        })
+    }
+}
+
+impl<M> KeyValue<M> {
+    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<KeyValue<N>, E> {
+        Ok(KeyValue {
+            key: convert(Projection::Key, self.key)?,
+            key_norm: self.key_norm,
+            value: convert(Projection::Value, self.value)?,
+        })
+    }
+}
+
+impl<M> Mlp<M> {
+    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<Mlp<N>, E> {
+        Ok(Mlp {
+            norm: self.norm,
+            gate: convert(Projection::Gate, self.gate)?,
+            up: convert(Projection::Up, self.up)?,
+            sub_norm: self.sub_norm,
+            down: convert(Projection::Down, self.down)?,
+            post_norm: self.post_norm,
+        })
+    }
+}
+
+impl<M> PerLayerGate<M> {
+    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<PerLayerGate<N>, E> {
+        Ok(PerLayerGate {
+            gate: convert(Projection::PerLayerGate, self.gate)?,
+            projection: convert(Projection::PerLayerOutput, self.projection)?,
+            norm: self.norm,
         })
     }
 }

@@ -8,17 +8,17 @@ use std::ops::Range;
 use citric_formats::{BLOCK, Format};
 use citric_pool::Team;
 
-use super::{HEAD, Policy, quantize, ternary};
+use super::{Policy, quantize, ternary};
 use crate::cache::Writer;
 use crate::read::source::Entries;
 use crate::tensor::encoding::Encoding;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result, Role, Tensor};
 
 /// Pieces that each thread packs between reports, after which their source pages are let go.
 const PIECES_PER_ROUND: usize = 32;
 
 pub struct Job {
-    pub role: String,
+    pub role: Role,
     pub tensor: Tensor,
     pub target: Format,
 }
@@ -77,7 +77,7 @@ impl Job {
     pub fn declare(&self, writer: &mut Writer, policy: Policy, team: &Team) -> Result<Room> {
         let mut tensor = self.tensor.clone();
         let mut format = self.target;
-        if self.role != HEAD {
+        if self.role != Role::Head {
             if policy.masters {
                 tensor = tensor.ternarized(team)?;
             }
@@ -180,7 +180,8 @@ mod tests {
     /// The matrix after a trip through the cache.
     fn packed(values: &[f32], cols: usize, target: Format) -> Result<Tensor> {
         let folder = tempfile::tempdir().unwrap();
-        let job = Job { role: "up".into(), tensor: float_tensor(values, cols), target };
+        let role = Role::Layer { index: 0, projection: crate::Projection::Up };
+        let job = Job { role, tensor: float_tensor(values, cols), target };
         let policy = Policy {
             precision: Precision::Auto,
             masters: false,

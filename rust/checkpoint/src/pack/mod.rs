@@ -12,12 +12,9 @@ use citric_pool::Team;
 use crate::cache::{Slot, Writer};
 use crate::model::layout::{Layout, Projections};
 use crate::read::source::Entries;
-use crate::{Error, Progress, Result, Tensor, Weights, report};
+use crate::{Error, Progress, Projection, Result, Role, Tensor, Weights, report};
 use job::Job;
 pub use job::packed_bytes;
-
-/// The head's name among those of [`Weights::try_map`].
-pub const HEAD: &str = "head";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Precision {
@@ -64,9 +61,10 @@ impl Policy {
     }
 
     /// The format to pack a matrix in unless it proves ternary, or `None` to use it as it is.
-    pub fn target(self, role: &str, tensor: &Tensor) -> Option<Format> {
-        let is_output = role.ends_with(".down") || role.ends_with("per_layer.projection");
-        let sensitive = role == HEAD || self.sensitive_outputs && is_output;
+    pub fn target(self, role: Role, tensor: &Tensor) -> Option<Format> {
+        let is_output = role == Role::PerLayerInputs
+            || matches!(role.projection(), Some(Projection::Down | Projection::PerLayerOutput));
+        let sensitive = role == Role::Head || self.sensitive_outputs && is_output;
         let narrow = !sensitive
             && match self.precision {
                 Precision::Auto => !self.quantized,
@@ -82,8 +80,8 @@ impl Policy {
     }
 }
 
-/// For each matrix, by its name in [`Weights::try_map`], the sum of squares of each input.
-pub type Importance = HashMap<String, Vec<f32>>;
+/// For each matrix, the sum of squares of each input.
+pub type Importance = HashMap<Role, Vec<f32>>;
 
 /// A way to learn which columns matter most.
 pub struct Calibration<'a, E> {
@@ -104,8 +102,8 @@ pub fn prepare<E: From<Error>>(
     let weights = map_with_head(stored, |role, tensor| {
         let tensor = tensor.survey(team)?;
         match policy.target(role, &tensor) {
-            Some(target) => jobs.push(Job { role: role.into(), tensor: tensor.clone(), target }),
-            None if policy.masters && role != HEAD => return tensor.ternarized(team),
+            Some(target) => jobs.push(Job { role, tensor: tensor.clone(), target }),
+            None if policy.masters && role != Role::Head => return tensor.ternarized(team),
             None => {}
         }
         Ok(tensor)
@@ -115,11 +113,11 @@ pub fn prepare<E: From<Error>>(
     }
     let names: Vec<_> =
         jobs.iter().flat_map(|job| ["trit5", "scales"].map(|end| job.name(end))).collect();
-    let read = |mut entries: Entries| -> Option<HashMap<&str, Tensor>> {
-        jobs.iter().map(|job| Some((job.role.as_str(), job.read(&mut entries)?))).collect()
+    let read = |mut entries: Entries| -> Option<HashMap<Role, Tensor>> {
+        jobs.iter().map(|job| Some((job.role, job.read(&mut entries)?))).collect()
     };
-    let with = |mut packed: HashMap<&str, Tensor>| {
-        map_with_head(weights.clone(), |role, tensor| Ok(packed.remove(role).unwrap_or(tensor)))
+    let with = |mut packed: HashMap<Role, Tensor>| {
+        map_with_head(weights.clone(), |role, tensor| Ok(packed.remove(&role).unwrap_or(tensor)))
     };
     let write = |writer: &mut Writer| -> Result<(), E> {
         let (mut done, total) = (0, jobs.iter().map(|job| job.tensor.stored_bytes()).sum());
@@ -153,8 +151,8 @@ pub fn prepare<E: From<Error>>(
 
 fn map_with_head(
     weights: Weights<Tensor>,
-    mut f: impl FnMut(&str, Tensor) -> Result<Tensor>,
+    mut f: impl FnMut(Role, Tensor) -> Result<Tensor>,
 ) -> Result<Weights<Tensor>> {
     let weights = weights.try_map(&mut f)?;
-    Ok(Weights { head: f(HEAD, weights.head.clone())?, ..weights })
+    Ok(Weights { head: f(Role::Head, weights.head.clone())?, ..weights })
 }

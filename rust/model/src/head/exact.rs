@@ -26,6 +26,7 @@ pub struct ExactHead {
     laid_out: Option<HugeBuffer>,
     /// How many of its bytes are written.
     done: usize,
+    logit_scale: f32,
     softcap: Option<f32>,
     rounded: Rounded,
     logits: Rows,
@@ -64,6 +65,7 @@ impl ExactHead {
             layout,
             laid_out: None,
             done: 0,
+            logit_scale: config.logit_scale,
             softcap: config.logit_softcap,
             rounded: Rounded::new(options.isa, rounding, team.threads()),
             logits: Rows::default(),
@@ -146,6 +148,8 @@ impl ExactHead {
         let map = self.layout.format().and(self.tensor.input_map()).map(|map| &**map);
         self.rounded.fill_through(team, map, [outputs.len(), hidden.width()], |index, row| {
             row.copy_from_slice(&hidden[outputs[index]]);
+            // Scaling the input scales the sketch's bounds along with the logits.
+            self.isa.scale(row, self.logit_scale);
         });
     }
 

@@ -151,7 +151,9 @@ impl Attention {
                 key.copy_from_slice(&site.projected[row][keys_at + *head * dim..][..dim]);
                 value.copy_from_slice(&site.projected[row][values_at + *head * dim..][..dim]);
                 math.norm(key, site.norm);
-                math.isa.rope(key, &self.turns[layer.rope][row]);
+                if let Some(table) = layer.rope {
+                    math.isa.rope(key, &self.turns[table][row]);
+                }
                 if site.config.value_norm {
                     math.isa.rms_norm(value, None, math.eps);
                 }
@@ -188,7 +190,9 @@ impl Attention {
                     .copy_from_slice(&site.projected[row][kv_head * heads * dim..][..heads * dim]);
                 for query in queries.chunks_exact_mut(dim) {
                     math.norm(query, site.norm);
-                    math.isa.rope(query, &self.turns[layer.rope][row]);
+                    if let Some(table) = layer.rope {
+                        math.isa.rope(query, &self.turns[table][row]);
+                    }
                 }
             }
             math.isa.scale(values, site.config.attention_scale);

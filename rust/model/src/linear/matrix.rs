@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use citric_checkpoint::{Config, Progress, Tensor, Weights};
+use citric_checkpoint::{Config, Progress, Role, Tensor, Weights};
 use citric_formats::{CodedRow, InputMap};
 use citric_kernels::matrix::{Layout, MAX_COLS};
 use citric_pool::{HugeBuffer, PerWorker, Team};
@@ -14,8 +14,7 @@ use crate::{Error, Options};
 
 /// A matrix in an arena.
 pub struct Matrix {
-    /// Such as `layers.3.up`.
-    pub role: String,
+    pub role: Role,
     pub layout: Layout,
     pub input_map: Option<Arc<InputMap>>,
     offset: usize,
@@ -54,7 +53,7 @@ pub fn lay_out(
         total += layout.bytes().next_multiple_of(64);
         let input_map = layout.format().and(tensor.input_map().cloned());
         places.push((tensor, layout, offset));
-        Ok::<_, Error>(Matrix { role: role.into(), layout, input_map, offset })
+        Ok::<_, Error>(Matrix { role, layout, input_map, offset })
     })?;
     let mut arena = HugeBuffer::resident(total, team)?;
     for (tensor, layout, offset) in places {

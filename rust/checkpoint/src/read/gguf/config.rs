@@ -180,6 +180,8 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
         attention_scale: nonzero(fields, "attention.scale")?
             .unwrap_or((score_width as f32).sqrt().recip()),
         activation: activation.transpose()?.unwrap_or(family.activation),
+        residual_scale: 1.0,
+        logit_scale: 1.0,
         value_norm: family.normed_attention,
         logit_softcap: nonzero(fields, "final_logit_softcapping")?,
         per_layer_input_size: fields
@@ -268,7 +270,7 @@ fn layers(
             head_dim: 2 * frequencies.len(),
             mlp_size: mlp_sizes[index],
             window: window.filter(|_| local[index]),
-            rope: rope::intern(ropes, frequencies.clone()),
+            rope: Some(rope::intern(ropes, frequencies.clone())),
             kv_source: None,
         }
     };

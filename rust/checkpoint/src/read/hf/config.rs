@@ -53,6 +53,8 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
         embedding_scale: if family.scaled_embedding { (hidden_size as f32).sqrt() } else { 1.0 },
         attention_scale: if family.normed_attention { 1.0 } else { score_width.sqrt().recip() },
         activation: layout::activation(&activation)?,
+        residual_scale: 1.0,
+        logit_scale: 1.0,
         value_norm: family.normed_attention,
         logit_softcap: fields.optional("final_logit_softcapping", POSITIVE)?,
         per_layer_input_size: fields
@@ -159,7 +161,7 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
             head_dim,
             mlp_size: if index >= first_wide { 2 * mlp_size } else { mlp_size },
             window: window.filter(|_| local),
-            rope: 0,
+            rope: None,
             kv_source: None,
         };
         match overrides {
@@ -167,7 +169,7 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
             None if !local => layer.head_dim = fields.or("global_head_dim", HEAD_DIM, head_dim)?,
             None => {}
         }
-        layer.rope = rope::intern(ropes, frequencies(fields, family, local, layer.head_dim)?);
+        layer.rope = Some(rope::intern(ropes, frequencies(fields, family, local, layer.head_dim)?));
         Ok(layer)
     };
     local_layers(fields, family, count)?.into_iter().enumerate().map(layer).collect()

@@ -1,0 +1,85 @@
+//! What a matrix does in the transformer, whatever its file calls it.
+
+use std::fmt;
+
+/// Prints as packed files name the matrix, such as `layers.3.up`. Those names must not change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Head,
+    /// Projects a token's embedding to the input that each layer gets of its own.
+    PerLayerInputs,
+    Layer {
+        index: usize,
+        projection: Projection,
+    },
+}
+
+/// A matrix within a layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Projection {
+    Query,
+    Key,
+    Value,
+    Output,
+    Gate,
+    Up,
+    Down,
+    PerLayerGate,
+    PerLayerOutput,
+}
+
+impl Role {
+    /// The index of the layer that the matrix is in.
+    pub fn layer(self) -> Option<usize> {
+        match self {
+            Self::Layer { index, .. } => Some(index),
+            Self::Head | Self::PerLayerInputs => None,
+        }
+    }
+
+    pub fn projection(self) -> Option<Projection> {
+        match self {
+            Self::Layer { projection, .. } => Some(projection),
+            Self::Head | Self::PerLayerInputs => None,
+        }
+    }
+
+    /// Whether the matrix makes the layers' own inputs, or mixes one into the residual stream.
+    pub fn serves_per_layer_inputs(self) -> bool {
+        use Projection::{PerLayerGate, PerLayerOutput};
+        self == Self::PerLayerInputs
+            || matches!(self.projection(), Some(PerLayerGate | PerLayerOutput))
+    }
+
+    /// Whether its results are added to the residual stream.
+    pub fn writes_residual(self) -> bool {
+        use Projection::{Down, Output, PerLayerOutput};
+        matches!(self.projection(), Some(Output | Down | PerLayerOutput))
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Head => f.write_str("head"),
+            Self::PerLayerInputs => f.write_str("per_layer.projection"),
+            Self::Layer { index, projection } => write!(f, "layers.{index}.{}", projection.name()),
+        }
+    }
+}
+
+impl Projection {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Query => "query",
+            Self::Key => "key",
+            Self::Value => "value",
+            Self::Output => "output",
+            Self::Gate => "gate",
+            Self::Up => "up",
+            Self::Down => "down",
+            Self::PerLayerGate => "per_layer.gate",
+            Self::PerLayerOutput => "per_layer.projection",
+        }
+    }
+}
