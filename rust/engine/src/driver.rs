@@ -1,6 +1,5 @@
 //! The engine thread, which owns the pool and the model.
 
-use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
@@ -9,9 +8,9 @@ use std::thread::{self, JoinHandle};
 
 use citric_pool::Pool;
 
-use crate::Error;
-use crate::process::Owner;
-use crate::stepper::Stepper;
+use crate::error::{Error, panic_message};
+use crate::fork::Owner;
+use crate::step::stepper::Stepper;
 use crate::sync::lock;
 
 /// Something to do between two steps.
@@ -77,28 +76,23 @@ fn serve(pool: Pool, mut stepper: Stepper, mut commands: Receiver<Command>) {
             }
             let (stepper, commands) = (&mut stepper, &mut commands);
             pool.run(move |team| {
-                while obey(commands, stepper) && !stepper.scheduler.is_idle() {
+                while run_commands(commands, stepper) && !stepper.scheduler.is_idle() {
                     stepper.step(team);
                 }
             });
         }));
         if let Err(panic) = outcome {
-            stepper.abort(&Error::Panic(message(&*panic).into()));
+            stepper.abort(&Error::Panic(panic_message(&*panic).into()));
         }
     }
 }
 
 /// Runs the commands that have come. Returns whether the engine is still open.
-fn obey(commands: &Receiver<Command>, stepper: &mut Stepper) -> bool {
+fn run_commands(commands: &Receiver<Command>, stepper: &mut Stepper) -> bool {
     loop {
         match commands.try_recv() {
             Ok(command) => command(stepper),
             Err(error) => return error == TryRecvError::Empty,
         }
     }
-}
-
-pub(crate) fn message(panic: &(dyn Any + Send)) -> &str {
-    let owned = panic.downcast_ref::<String>().map(String::as_str);
-    owned.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

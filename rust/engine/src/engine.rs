@@ -9,15 +9,15 @@ use citric_pool::{Pool, Team};
 
 use crate::backend::{Backend, Shape};
 use crate::cache::{Budget, KvCache, PageTable};
-use crate::comparison::Comparison;
-use crate::driver::{self, Driver};
-use crate::evaluation::{Logits, Measure, Score};
-use crate::generation::Generation;
-use crate::params::check_tokens;
-use crate::pending::promise;
-use crate::scheduler::Scheduler;
-use crate::sequence::{Job, Sequence};
-use crate::stepper::Stepper;
+use crate::channel::pending::promise;
+use crate::driver::Driver;
+use crate::error::{check_tokens, panic_message};
+use crate::step::comparison::Comparison;
+use crate::step::evaluation::{Logits, Measure, Score};
+use crate::step::generation::Generation;
+use crate::step::scheduler::Scheduler;
+use crate::step::sequence::{Job, Sequence};
+use crate::step::stepper::Stepper;
 use crate::{Error, HeadComparison, Logprobs, Params, Pending, Request, Settings, Usage};
 
 /// A model and the threads that run it. Any thread may call it, and only `close` waits.
@@ -54,7 +54,7 @@ impl Engine {
         settings.check()?;
         let pool = Pool::new(settings.threads)?;
         let backend = catch_unwind(AssertUnwindSafe(|| pool.run(load)))
-            .unwrap_or_else(|panic| Err(Error::Panic(driver::message(&*panic).into())))?;
+            .unwrap_or_else(|panic| Err(Error::Panic(panic_message(&*panic).into())))?;
         let shape = backend.shape();
         let budget = Budget::new(shape.cache_groups.clone(), settings.kv_budget);
         let scheduler = Scheduler::new(KvCache::new(budget.clone()), settings.step_tokens);

@@ -1,3 +1,5 @@
+use std::any::Any;
+
 /// Why a request or a load failed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
@@ -102,4 +104,20 @@ pub(crate) fn require(
         return Ok(());
     }
     Err(Error::Parameter { name, expected, found: found.to_string() })
+}
+
+pub(crate) fn check_tokens<'a>(
+    place: &'static str,
+    tokens: impl IntoIterator<Item = &'a u32>,
+    vocab_size: usize,
+) -> Result<(), Error> {
+    match tokens.into_iter().find(|&&token| token as usize >= vocab_size) {
+        Some(&token) => Err(Error::TokenOutOfRange { place, token: token.into(), vocab_size }),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    let owned = panic.downcast_ref::<String>().map(String::as_str);
+    owned.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

@@ -12,9 +12,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::Error;
-use crate::driver::message;
-use crate::params::check_tokens;
+use crate::error::{Error, check_tokens, panic_message};
 use crate::sync::lock;
 
 /// `llguidance` recurses through a schema, with some kilobytes of stack for each level. The
@@ -76,7 +74,7 @@ impl Vocabulary {
                 .stack_size(COMPILER_STACK_BYTES)
                 .spawn_scoped(scope, compile)
                 .map_err(|error| Error::Threads(error.to_string()))?;
-            compiler.join().unwrap_or_else(|panic| Err(Error::Panic(message(&*panic).into())))
+            compiler.join().unwrap_or_else(|panic| Err(Error::Panic(panic_message(&*panic).into())))
         })
     }
 }

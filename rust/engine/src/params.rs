@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::Grammar;
-use crate::error::{Error, require};
+use crate::error::{Error, check_tokens, require};
 
 /// The longest draft.
 pub const MAX_DRAFT: usize = 31;
@@ -142,16 +142,5 @@ impl Params {
         require(alternatives <= vocab_size, "logprobs", expected, alternatives)?;
         check_tokens("logit_bias", self.logit_bias.keys(), vocab_size)?;
         check_tokens("stop_tokens", &self.stop_tokens, vocab_size)
-    }
-}
-
-pub(crate) fn check_tokens<'a>(
-    place: &'static str,
-    tokens: impl IntoIterator<Item = &'a u32>,
-    vocab_size: usize,
-) -> Result<(), Error> {
-    match tokens.into_iter().find(|&&token| token as usize >= vocab_size) {
-        Some(&token) => Err(Error::TokenOutOfRange { place, token: token.into(), vocab_size }),
-        None => Ok(()),
     }
 }

@@ -70,7 +70,7 @@ fn reach(group: &CacheGroup) -> Option<usize> {
     group.window.map(|window| window.saturating_sub(1).div_ceil(PAGE_TOKENS))
 }
 
-/// The earlier blocks whose pages a group needs to compute `block`.
-pub(super) fn visible_from(group: &CacheGroup, block: usize) -> Range<usize> {
-    reach(group).map_or(0, |reach| block.saturating_sub(reach))..block
+/// The indices of the earlier pages that a group needs to compute the page at `index`.
+pub(super) fn visible_from(group: &CacheGroup, index: usize) -> Range<usize> {
+    reach(group).map_or(0, |reach| index.saturating_sub(reach))..index
 }

@@ -1,6 +1,6 @@
-//! The KV cache's books: page ids and byte counts, never keys or values.
+//! The KV cache's accounts: page ids and byte counts, never keys or values.
 //!
-//! A *block* is `PAGE_TOKENS` positions of a sequence, and has one *page* in each cache group.
+//! Each `PAGE_TOKENS` positions of a sequence have a *page* in each cache group, at one index.
 //! A page is written only by the sequence that allocated it, and is shared only once it is full
 //! of accepted tokens. So a rejected draft needs no undoing: its positions are written again.
 
@@ -12,24 +12,24 @@ pub(crate) use budget::Budget;
 use budget::visible_from;
 use store::{Store, Worth};
 pub(crate) use table::PageTable;
-use table::reusable_blocks;
+use table::reusable_pages;
 
 use crate::Error;
 use crate::backend::{Backend, PAGE_TOKENS};
 
 /// What the cache holds of a sequence that is about to start.
 pub(crate) struct Hit {
-    /// Leading blocks that need no computing.
-    blocks: usize,
-    /// Leading blocks that were seen before, whether or not their windows are still whole.
-    known_blocks: usize,
+    /// Leading pages that need no computing.
+    ready_pages: usize,
+    /// Leading pages that were seen before, whether or not their windows are still whole.
+    known_pages: usize,
     /// Bytes of the hit that running sequences already pay for.
     pub shared_bytes: usize,
 }
 
 impl Hit {
     pub fn tokens(&self) -> usize {
-        self.blocks * PAGE_TOKENS
+        self.ready_pages * PAGE_TOKENS
     }
 }
 
@@ -70,42 +70,42 @@ impl KvCache {
         held.sum()
     }
 
-    /// Finds the latest block of a sequence of `len` tokens for which every group still has all
-    /// the pages that the block can see.
+    /// Finds the latest page boundary of a sequence of `len` tokens at which every group still has
+    /// all the pages that the next token can see.
     pub fn find(&self, table: &PageTable, len: usize) -> Hit {
         let groups = &self.budget().groups;
-        let (mut blocks, mut known_blocks) = (0, 0);
+        let (mut ready_pages, mut known_pages) = (0, 0);
         // For each group, where its unbroken run of cached pages starts.
         let mut run_starts = vec![0; groups.len()];
-        for (&key, end) in table.keys.iter().zip(1..=reusable_blocks(len)) {
+        for (&key, end) in table.keys.iter().zip(1..=reusable_pages(len)) {
             for (group, start) in run_starts.iter_mut().enumerate() {
                 if self.store.contains(group, key) {
-                    known_blocks = end;
+                    known_pages = end;
                 } else {
                     *start = end;
                 }
             }
             let mut runs = groups.iter().zip(&run_starts);
             if runs.all(|(group, &start)| start <= visible_from(group, end).start) {
-                blocks = end;
+                ready_pages = end;
             }
         }
         let shared = groups.iter().enumerate().map(|(index, group)| {
-            let keys = table.keys[visible_from(group, blocks)].iter();
+            let keys = table.keys[visible_from(group, ready_pages)].iter();
             keys.filter(|&&key| self.store.is_in_use(index, key)).count() * group.page_bytes
         });
-        Hit { blocks, known_blocks, shared_bytes: shared.sum() }
+        Hit { ready_pages, known_pages, shared_bytes: shared.sum() }
     }
 
     /// Gives an empty table the pages of a hit that was just found.
     pub fn attach(&mut self, table: &mut PageTable, hit: &Hit) {
         for (group, pages) in table.pages.iter_mut().enumerate() {
-            let visible = visible_from(&self.budget().groups[group], hit.blocks);
+            let visible = visible_from(&self.budget().groups[group], hit.ready_pages);
             pages.resize(visible.start, None);
             pages.extend(table.keys[visible].iter().map(|&key| self.store.share(group, key)));
         }
-        table.sealed = hit.blocks;
-        table.branches[1] = hit.known_blocks;
+        table.sealed = hit.ready_pages;
+        table.branches[1] = hit.known_pages;
     }
 
     /// Grows a table towards `positions`, as far as the budget allows. Returns how far it got.
@@ -115,8 +115,8 @@ impl KvCache {
         table: &mut PageTable,
         positions: usize,
     ) -> Result<usize, Error> {
-        let block_bytes = self.budget().needed_for(PAGE_TOKENS);
-        while table.capacity() < positions && self.available_bytes() >= block_bytes {
+        let page_bytes = self.budget().needed_for(PAGE_TOKENS);
+        while table.capacity() < positions && self.available_bytes() >= page_bytes {
             for (group, pages) in table.pages.iter_mut().enumerate() {
                 pages.push(Some(self.store.allocate(backend, group)?));
             }
@@ -124,7 +124,7 @@ impl KvCache {
         Ok(table.capacity().min(positions))
     }
 
-    /// Records that the pages hold `computed` for good: publishes the blocks that are now full,
+    /// Records that the pages hold `computed` for good: publishes the pages that are now full,
     /// and lets go of the pages that have slid out of their window.
     pub fn advance(&mut self, backend: &mut dyn Backend, table: &mut PageTable, computed: &[u32]) {
         let (old, new) = (table.sealed, computed.len() / PAGE_TOKENS);
@@ -139,9 +139,9 @@ impl KvCache {
             }
             let group = self.budget().groups[index];
             let passed = visible_from(&group, old).start..visible_from(&group, new).start;
-            for (page, block) in pages[passed.clone()].iter_mut().zip(passed) {
+            for (page, at) in pages[passed.clone()].iter_mut().zip(passed) {
                 let mut windows = table.branches.iter().map(|&branch| visible_from(&group, branch));
-                let near_branch = windows.any(|window| window.contains(&block));
+                let near_branch = windows.any(|window| window.contains(&at));
                 let worth = if near_branch { Worth::Prefix } else { Worth::Spare };
                 if let Some(id) = page.take() {
                     self.store.release(backend, index, id, worth);
@@ -155,10 +155,10 @@ impl KvCache {
     /// idle pages, so that the next turn of a long chat finds them.
     pub fn release(&mut self, backend: &mut dyn Backend, table: &mut PageTable) {
         let idle_before = self.idle_bytes();
-        // Last block first, so that eviction shortens a prefix instead of beheading it.
-        for block in (0..table.pages.iter().map(Vec::len).max().unwrap_or(0)).rev() {
+        // Last page first, so that eviction shortens a prefix instead of beheading it.
+        for index in (0..table.pages.iter().map(Vec::len).max().unwrap_or(0)).rev() {
             for (group, pages) in table.pages.iter_mut().enumerate() {
-                if let Some(id) = pages.drain(block.min(pages.len())..).flatten().next() {
+                if let Some(id) = pages.drain(index.min(pages.len())..).flatten().next() {
                     self.store.release(backend, group, id, Worth::Prefix);
                 }
             }

@@ -6,8 +6,8 @@ use super::Budget;
 use crate::Error;
 use crate::backend::{Backend, PageId};
 
-/// Names a full block of tokens together with all the tokens before it.
-pub(super) type BlockKey = u128;
+/// Names a full page of tokens together with all the tokens before it.
+pub(super) type PageKey = u128;
 
 /// How likely a page without a user is to be wanted again. The lower worth is evicted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,7 +26,7 @@ type Rank = (Worth, u64);
 struct Page {
     users: usize,
     /// Set once the page is full and other sequences may find it.
-    key: Option<BlockKey>,
+    key: Option<PageKey>,
     /// Set while it has no user.
     rank: Option<Rank>,
 }
@@ -34,7 +34,7 @@ struct Page {
 pub(super) struct Store {
     pub budget: Budget,
     pages: HashMap<(usize, PageId), Page>,
-    by_key: HashMap<(usize, BlockKey), PageId>,
+    by_key: HashMap<(usize, PageKey), PageId>,
     idle: BTreeMap<Rank, (usize, PageId)>,
     clock: u64,
     bytes: usize,
@@ -87,17 +87,17 @@ impl Store {
         Ok(id)
     }
 
-    pub fn contains(&self, group: usize, key: BlockKey) -> bool {
+    pub fn contains(&self, group: usize, key: PageKey) -> bool {
         self.by_key.contains_key(&(group, key))
     }
 
-    pub fn is_in_use(&self, group: usize, key: BlockKey) -> bool {
+    pub fn is_in_use(&self, group: usize, key: PageKey) -> bool {
         let id = self.by_key.get(&(group, key));
         id.is_some_and(|&id| self.pages[&(group, id)].users > 0)
     }
 
     /// Joins the users of the page that holds `key`, if there is one.
-    pub fn share(&mut self, group: usize, key: BlockKey) -> Option<PageId> {
+    pub fn share(&mut self, group: usize, key: PageKey) -> Option<PageId> {
         let id = *self.by_key.get(&(group, key))?;
         let page = self.page(group, id);
         page.users += 1;
@@ -114,7 +114,7 @@ impl Store {
         backend: &mut dyn Backend,
         group: usize,
         id: PageId,
-        key: BlockKey,
+        key: PageKey,
     ) -> PageId {
         if let Some(twin) = self.share(group, key) {
             self.free(backend, group, id);

@@ -3,20 +3,20 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
-use super::store::BlockKey;
+use super::store::PageKey;
 use crate::backend::{PAGE_TOKENS, PageId};
 
 /// Two SipHashes with secret keys make 128 bits, which neither chance nor a prompt can collide.
 static HASHERS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
 
 pub(crate) struct PageTable {
-    /// `[group][block]`; `None` where a page has slid out of its group's window.
+    /// `[group][index]`; `None` where a page has slid out of its group's window.
     pub(super) pages: Vec<Vec<Option<PageId>>>,
-    /// One for each full block of tokens, or none if the sequence shares nothing.
-    pub(super) keys: Vec<BlockKey>,
-    /// Blocks that are computed to their end, and published if they have a key.
+    /// One for each full page of tokens, or none if the sequence shares nothing.
+    pub(super) keys: Vec<PageKey>,
+    /// Pages that are computed to their end, and published if they have a key.
     pub(super) sealed: usize,
-    /// Blocks from which a later prompt is likely to go its own way.
+    /// Pages from which a later prompt is likely to go its own way.
     pub(super) branches: [usize; 2],
     shares: bool,
 }
@@ -27,7 +27,7 @@ impl PageTable {
             pages: vec![Vec::new(); groups],
             keys: Vec::new(),
             sealed: 0,
-            branches: [reusable_blocks(prompt.len()), 0],
+            branches: [reusable_pages(prompt.len()), 0],
             shares,
         };
         table.extend_keys(prompt);
@@ -40,17 +40,17 @@ impl PageTable {
 
     /// The positions that have been given pages.
     pub fn capacity(&self) -> usize {
-        self.blocks() * PAGE_TOKENS
+        self.page_count() * PAGE_TOKENS
     }
 
     /// How many of this sequence's `len` tokens it could take from `other`, once that has
     /// computed them.
     pub fn overlap(&self, len: usize, other: &Self) -> usize {
-        let pairs = self.keys.iter().zip(&other.keys).take(reusable_blocks(len));
+        let pairs = self.keys.iter().zip(&other.keys).take(reusable_pages(len));
         pairs.take_while(|(ours, theirs)| ours == theirs).count() * PAGE_TOKENS
     }
 
-    pub(super) fn blocks(&self) -> usize {
+    pub(super) fn page_count(&self) -> usize {
         self.pages.iter().map(Vec::len).min().unwrap_or(0)
     }
 
@@ -58,15 +58,15 @@ impl PageTable {
         if !self.shares {
             return;
         }
-        for block in tokens.chunks_exact(PAGE_TOKENS).skip(self.keys.len()) {
+        for page in tokens.chunks_exact(PAGE_TOKENS).skip(self.keys.len()) {
             let [high, low] =
-                HASHERS.each_ref().map(|hasher| hasher.hash_one((self.keys.last(), block)));
+                HASHERS.each_ref().map(|hasher| hasher.hash_one((self.keys.last(), page)));
             self.keys.push(u128::from(high) << 64 | u128::from(low));
         }
     }
 }
 
 /// The last token is always computed, since its hidden state is not cached.
-pub(super) fn reusable_blocks(len: usize) -> usize {
+pub(super) fn reusable_pages(len: usize) -> usize {
     len.saturating_sub(1) / PAGE_TOKENS
 }

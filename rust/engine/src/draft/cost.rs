@@ -112,3 +112,33 @@ impl CostModel {
 fn rows_in(band: &Range<usize>, rows: usize) -> f32 {
     rows.min(band.end).saturating_sub(band.start) as f32
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sampling::mix;
+
+    /// Trains on a machine whose speed drifts and whose rows cost `row_cost` each.
+    fn trained(row_cost: f32) -> CostModel {
+        let mut model = CostModel::default();
+        for step in 0..200 {
+            let rows = 1 + (mix(step) % 8) as usize;
+            let drift = 1.5 + (step as f32 / 100.0).sin() / 2.0;
+            model.observe(1, rows, drift * (1.0 + row_cost * (rows - 1) as f32));
+        }
+        model
+    }
+
+    #[test]
+    fn drafts_are_as_long_as_their_measured_cost_allows() {
+        let chances = [0.8, 0.6, 0.3, 0.2, 0.05, 0.02];
+        for (row_cost, length) in [(0.05, 4), (0.3, 2), (0.7, 1)] {
+            assert_eq!(trained(row_cost).worthwhile(1, 1, chances.into_iter()), length);
+        }
+    }
+
+    #[test]
+    fn a_large_batch_takes_only_near_certain_drafts() {
+        assert_eq!(trained(0.3).worthwhile(32, 32, [0.99, 0.5, 0.4].into_iter()), 1);
+    }
+}

@@ -19,18 +19,19 @@ const MASS_SLACK: f64 = 1e-4;
 const DEPTHS: [f32; 4] = [0.0, 2.0, 4.0, 6.0];
 
 /// The token with the highest noisy logit, of those that pass `min_p`.
-struct Race<'a> {
-    draw: &'a Draw,
+#[derive(Clone, Copy)]
+struct Race {
+    draw: Draw,
 }
 
-impl Key for Race<'_> {
+impl Key for Race {
     #[inline(always)]
     fn key(&self, token: u32, logit: f32) -> f32 {
         self.draw.score_ceiling(token, logit)
     }
 }
 
-impl Goal for Race<'_> {
+impl Goal for Race {
     fn bar(&self, scored: &[Candidate]) -> f32 {
         self.draw.race(scored.iter().copied()).1 as f32 - KEY_SLACK
     }
@@ -48,7 +49,7 @@ impl Sampler<'_> {
         self.adjust_bounds(scanned, bounds);
         let adjust = |candidate| self.adjusted(candidate);
         let wanted = if self.params.is_greedy() { 1 } else { self.params.top_k };
-        let mut search = Search::open(scanned, (bounds, &adjust), wanted, work);
+        let mut search = Search::open(scanned, bounds, &adjust, wanted, work);
         search.settle(&Best::first(1)).ok()?;
 
         let top = *best_of(&search.scored, 1).first()?;
@@ -67,7 +68,7 @@ impl Sampler<'_> {
         self.adjust_bounds(scanned, bounds);
         let (adjust, mut work) = (|candidate| self.adjusted(candidate), Work::default());
         let leaders =
-            best_of(&Search::open(scanned, (bounds, &adjust), 1, &mut work).refined, LEADERS);
+            best_of(&Search::open(scanned, bounds, &adjust, 1, &mut work).refined, LEADERS);
         Some(Choice {
             token: leaders.first()?.token,
             logprobs: None,
@@ -87,7 +88,7 @@ impl Sampler<'_> {
             return Ok(Vec::new());
         }
         let (mut bounds, unadjusted) = (bounds.to_vec(), |candidate: Candidate| candidate.logit);
-        let mut search = Search::open(scanned, (&mut bounds, &unadjusted), self.report, work);
+        let mut search = Search::open(scanned, &mut bounds, &unadjusted, self.report, work);
         search.settle(&Best::first(self.report))?;
         Ok(best_of(&search.scored, self.report))
     }
@@ -99,7 +100,7 @@ impl Sampler<'_> {
         draw: &Draw,
         top_k: Option<usize>,
     ) -> Result<u32, NeedsExactHead> {
-        let race = Race { draw };
+        let race = Race { draw: *draw };
         // A fixed shortlist holds the best `top_k`, but noise can lift any other token.
         if let (Some(count), None) = (scanned.sketch.shortlist, top_k) {
             search.refine_best(&race, count);

@@ -5,6 +5,7 @@ use super::scores::rank;
 use crate::Params;
 use crate::backend::{Candidate, Isa};
 
+#[derive(Clone, Copy)]
 pub(super) struct Draw {
     pub top: Candidate,
     noise: Noise,

@@ -13,6 +13,7 @@ mod search;
 mod sieve;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use draw::Draw;
 pub(crate) use noise::{Noise, mix};
@@ -20,10 +21,11 @@ pub(crate) use penalties::{Adjustment, Penalties};
 pub(crate) use scores::Scores;
 pub(crate) use search::Scanned;
 pub use search::Work;
+pub(crate) use workers::Workers;
 
 use crate::backend::{Candidate, Isa};
 use crate::grammar::Mask;
-use crate::{Error, Logprobs, Params};
+use crate::{Error, Params};
 
 /// How many of the best tokens a choice passes on to the drafter.
 const LEADERS: usize = 8;
@@ -47,6 +49,14 @@ pub(crate) struct Choice {
     /// The best tokens after the adjustments.
     pub leaders: Vec<Candidate>,
     pub work: Work,
+}
+
+/// A token's log-probability and the likeliest tokens in its place, before any penalty, bias or
+/// temperature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    pub chosen: f32,
+    pub best: Vec<(u32, f32)>,
 }
 
 impl Sampler<'_> {

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::scores::rank;
 use super::sieve::{self, Key};
+use super::workers::Workers;
 use crate::backend::{Candidate, Isa, Rescorer, Sketch};
-use crate::workers::Workers;
 
 /// Tokens that are refined before anything is known.
 const OPENING: usize = 128;
@@ -46,6 +46,7 @@ pub(super) trait Goal: Key {
 }
 
 /// The `count` best tokens, leaving out those below `floor`.
+#[derive(Clone, Copy)]
 pub(super) struct Best {
     pub count: usize,
     pub floor: f32,
@@ -102,7 +103,8 @@ impl<'a> Search<'a> {
     /// be adjusted already.
     pub fn open(
         scanned: Scanned<'a>,
-        (bounds, adjust): (&'a mut [f32], &'a dyn Fn(Candidate) -> f32),
+        bounds: &'a mut [f32],
+        adjust: &'a dyn Fn(Candidate) -> f32,
         wanted: usize,
         work: &'a mut Work,
     ) -> Self {

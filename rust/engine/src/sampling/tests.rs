@@ -3,7 +3,6 @@ use proptest::test_runner::{RngSeed, TestRunner};
 
 use super::*;
 use crate::backend::{Costs, Rescorer, Sketch};
-use crate::workers::Workers;
 
 /// Chooses the token after `history`, whose first `prompt_len` tokens are the prompt and whose
 /// last two are a draft.

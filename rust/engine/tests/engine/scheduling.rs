@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use citric_engine::{Finish, Params, Settings};
+use citric_engine::{Finish, Settings};
 
 use crate::fake::{Fake, text};
 use crate::{GLOBAL, plain, usage, with_pages};

@@ -8,9 +8,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::backend::Candidate;
-use crate::process::Owner;
+use crate::fork::Owner;
 use crate::sync::{lock, lock_when};
-use crate::{Doorbell, Error, Work};
+use crate::{Doorbell, Error, Logprobs, Work};
 
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,14 +22,6 @@ pub enum Finish {
     /// `max_tokens` or the end of the context was reached.
     Length,
     Cancelled,
-}
-
-/// A token's log-probability and the likeliest tokens in its place, before any penalty, bias or
-/// temperature.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Logprobs {
-    pub chosen: f32,
-    pub best: Vec<(u32, f32)>,
 }
 
 /// The part of a reply that its reader has not seen.

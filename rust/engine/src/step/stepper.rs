@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use citric_pool::Team;
 
+use super::evaluation::Chunk;
+use super::head::{self, Row};
+use super::scheduler::Scheduler;
+use super::sequence::{Job, Sequence};
 use crate::backend::{Backend, Shape, Span};
-use crate::draft::{CostModel, Drafter};
-use crate::evaluation::Chunk;
-use crate::head::{self, Row};
-use crate::scheduler::Scheduler;
-use crate::sequence::{Job, Sequence};
+use crate::draft::{CostModel, Drafter, LookupDrafter};
 use crate::{Error, Speculate};
 
 /// The phase of the profile for the part of a step that the model does not account for.
@@ -19,7 +19,7 @@ pub(crate) struct Stepper {
     pub backend: Box<dyn Backend>,
     pub scheduler: Scheduler,
     shape: Shape,
-    drafter: Drafter,
+    drafter: Box<dyn Drafter>,
     costs: CostModel,
     /// How long the latest step took.
     latest: Duration,
@@ -33,7 +33,7 @@ impl Stepper {
             shape: backend.shape(),
             backend,
             scheduler,
-            drafter: Drafter::default(),
+            drafter: Box::new(LookupDrafter::default()),
             costs: CostModel::default(),
             latest: Duration::ZERO,
             profiled: None,
@@ -62,7 +62,7 @@ impl Stepper {
         let spans: Vec<Span> = batch.iter().map(|sequence| sequence.span()).collect();
         self.backend.forward(team, &spans);
         constrain(team, &mut batch);
-        read_outputs(&mut *self.backend, team, &self.shape, &mut self.drafter, batch);
+        read_outputs(&mut *self.backend, team, &self.shape, &mut *self.drafter, batch);
         self.scheduler.commit(&mut *self.backend);
 
         let elapsed = began.elapsed();
@@ -78,11 +78,15 @@ impl Stepper {
     }
 
     pub fn retire(&mut self) {
-        self.scheduler.retire(&mut *self.backend);
+        for ticket in self.scheduler.retire(&mut *self.backend) {
+            self.drafter.forget(ticket);
+        }
     }
 
     pub fn abort(&mut self, error: &Error) {
-        self.scheduler.abort(&mut *self.backend, error);
+        for ticket in self.scheduler.abort(&mut *self.backend, error) {
+            self.drafter.forget(ticket);
+        }
     }
 
     pub fn set_profiling(&mut self, enabled: bool) {
@@ -122,13 +126,26 @@ impl Stepper {
         let mut rows = running.iter().map(|sequence| sequence.rows).sum();
         let floor = self.costs.floor(streams, rows);
 
+        let (mut indices, mut wanted) = (Vec::new(), Vec::new());
+        for (index, sequence) in running.iter_mut().enumerate().filter(|(_, s)| is_stream(s)) {
+            if let Job::Generate(generation) = &sequence.job
+                && let Some(draft) =
+                    generation.wanted_draft(sequence.ticket, &mut sequence.tokens, floor)
+            {
+                indices.push(index);
+                wanted.push(draft);
+            }
+        }
+        let drafts = self.drafter.propose(&mut wanted);
+
         // The chance of each automatically drafted token, and the index of its sequence.
         let mut bids = Vec::new();
-        for (index, sequence) in running.iter_mut().enumerate().filter(|(_, s)| is_stream(s)) {
-            let Job::Generate(generation) = &mut sequence.job else {
-                continue;
-            };
-            let chances = generation.draft(&self.drafter, &mut sequence.tokens, floor);
+        for (index, mut chances) in indices.into_iter().zip(drafts) {
+            let sequence = &mut running[index];
+            let Job::Generate(generation) = &mut sequence.job else { continue };
+            let known = sequence.tokens.len() - chances.len();
+            chances.truncate(generation.allowed_length(&sequence.tokens[known..]));
+            sequence.tokens.truncate(known + chances.len());
             sequence.drafted = chances.len();
             sequence.rows += chances.len();
             match generation.params.speculate {
@@ -165,7 +182,7 @@ fn read_outputs(
     backend: &mut dyn Backend,
     team: &Team,
     shape: &Shape,
-    drafter: &mut Drafter,
+    drafter: &mut dyn Drafter,
     batch: Vec<&mut Sequence>,
 ) {
     // All the rows go through the head together, since its weights are read once for all.
@@ -191,7 +208,8 @@ fn read_outputs(
         match &mut sequence.job {
             Job::Generate(generation) if reaches_end => {
                 let own = choices.by_ref().take(outputs).collect();
-                let accepted = generation.accept(drafter, &mut sequence.tokens, own);
+                let accepted =
+                    generation.accept(drafter, sequence.ticket, &mut sequence.tokens, own);
                 // The row of a postponed token is computed again.
                 gained = gained + accepted.drafted - usize::from(accepted.is_postponed);
                 sequence.needs_exact_head = accepted.is_postponed;

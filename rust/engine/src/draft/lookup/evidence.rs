@@ -1,6 +1,6 @@
 //! The tokens that might come next, and what speaks for each.
 
-use super::Notes;
+use super::notes::Notes;
 use super::recycle::{KEPT, ORDERS, Recycler};
 use super::suffix::Match;
 use crate::sampling::Noise;

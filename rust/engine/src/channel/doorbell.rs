@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
 use crate::Error;
-use crate::process::Owner;
+use crate::fork::Owner;
 use crate::sync::{lock, lock_when};
 
 /// Tells one thread or event loop which of its requests have news.

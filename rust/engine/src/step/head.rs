@@ -4,8 +4,7 @@ use citric_pool::Team;
 
 use crate::Error;
 use crate::backend::{Backend, Shape, Sketch};
-use crate::sampling::{Choice, Sampler, Scanned, Scores, Work};
-use crate::workers::Workers;
+use crate::sampling::{Choice, Sampler, Scanned, Scores, Work, Workers};
 
 /// Rows of logits that exist at once.
 pub(crate) const EXACT_ROWS: usize = 32;
@@ -38,7 +37,7 @@ pub(crate) fn choose(
         let mut served: Vec<_> = slots.iter_mut().filter(is_served).collect();
         let mut expected = Expected::Any;
         for slots in served.chunks_mut(SCAN_ROWS.max(team.threads())) {
-            expected = from_bounds(backend, team, (shape, sketch), slots, expected);
+            expected = from_bounds(backend, team, shape, sketch, slots, expected);
         }
     }
     if backend.exact_head_is_ready() {
@@ -61,6 +60,13 @@ impl<'a> Slot<'a> {
     }
 }
 
+/// A slot with its row of a scan.
+struct Bounded<'a, 'b> {
+    row: usize,
+    slot: &'a mut Slot<'b>,
+    bounds: &'a mut [f32],
+}
+
 /// Which token the next row of a draft must follow, if it is to count.
 #[derive(Clone, Copy, PartialEq)]
 enum Expected {
@@ -75,25 +81,26 @@ enum Expected {
 fn from_bounds(
     backend: &mut dyn Backend,
     team: &Team,
-    (shape, sketch): (&Shape, Sketch),
+    shape: &Shape,
+    sketch: Sketch,
     slots: &mut [&mut Slot],
     expected: Expected,
 ) -> Expected {
     let outputs: Vec<usize> = slots.iter().map(|slot| slot.row.output).collect();
     let (bounds, rescorer) = backend.scan(team, &outputs);
-    let mut rows: Vec<_> = slots.iter_mut().zip(bounds).enumerate().collect();
-    let drafts = rows.chunk_by_mut(|_, (_, (next, _))| next.row.follows.is_some());
+    let rows = slots.iter_mut().zip(bounds).enumerate();
+    let mut rows: Vec<_> =
+        rows.map(|(row, (slot, bounds))| Bounded { row, slot, bounds }).collect();
+    let drafts = rows.chunk_by_mut(|_, next| next.slot.row.follows.is_some());
     let mut drafts: Vec<_> = drafts.map(|rows| (rows, expected)).collect();
 
-    let search =
-        |(rows, expected): &mut (&mut [(usize, (&mut &mut Slot, &mut [f32]))], Expected),
-         workers: Workers| {
-            for (row, (slot, bounds)) in rows.iter_mut() {
-                let scanned =
-                    Scanned { isa: shape.isa, sketch, rescorer: &*rescorer, row: *row, workers };
-                *expected = slot.search(scanned, bounds, *expected);
-            }
-        };
+    let search = |(rows, expected): &mut (&mut [Bounded], Expected), workers: Workers| {
+        for Bounded { row, slot, bounds } in rows.iter_mut() {
+            let scanned =
+                Scanned { isa: shape.isa, sketch, rescorer: &*rescorer, row: *row, workers };
+            *expected = slot.search(scanned, bounds, *expected);
+        }
+    };
     if drafts.len() >= team.threads() {
         team.for_each_mut(&mut drafts, |_, draft, worker| search(draft, Workers::One(worker)));
     } else {

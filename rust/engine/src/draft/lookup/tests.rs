@@ -1,3 +1,4 @@
+use super::suffix::SuffixIndex;
 use super::*;
 use crate::sampling::{Noise, mix};
 
@@ -8,7 +9,7 @@ fn leaders(tokens: &[u32]) -> Vec<Candidate> {
 #[test]
 fn the_longest_match_beats_the_latest() {
     let history = [1, 2, 3, 4, 5, 6, 70, 9, 4, 5, 6, 80, 1, 2, 3, 4, 5, 6];
-    let guess = Drafter::default().guess(&Notes::new(history.len(), 0.0, 0), &history);
+    let guess = Guesser::default().guess(&Notes::new(history.len(), 0.0, 0), &history);
     assert_eq!(guess.unwrap().token, 70);
 }
 
@@ -29,7 +30,7 @@ fn the_index_finds_an_old_long_match_behind_many_short_ones() {
 
 #[test]
 fn recycled_leaders_serve_where_nothing_matches() {
-    let (mut drafter, notes) = (Drafter::default(), Notes::new(2, 0.0, 0));
+    let (mut drafter, notes) = (Guesser::default(), Notes::new(2, 0.0, 0));
     assert!(drafter.guess(&notes, &[8, 5]).is_none());
     drafter.learn(&mut Notes::new(2, 0.0, 0), &[3, 5], 42, &leaders(&[42]));
     assert_eq!(drafter.guess(&notes, &[8, 5]).unwrap().token, 42);
@@ -37,7 +38,7 @@ fn recycled_leaders_serve_where_nothing_matches() {
 
 #[test]
 fn the_row_after_a_rejected_token_suggests_what_follows_the_true_one() {
-    let (mut drafter, mut notes) = (Drafter::default(), Notes::new(1, 0.0, 0));
+    let (mut drafter, mut notes) = (Guesser::default(), Notes::new(1, 0.0, 0));
     drafter.salvage(&mut notes, &[1, 20], &leaders(&[42]), true);
     assert_eq!(drafter.guess(&notes, &[1, 21]).unwrap().token, 42);
     assert!(drafter.guess(&notes, &[1, 21, 22]).is_none());
@@ -45,7 +46,7 @@ fn the_row_after_a_rejected_token_suggests_what_follows_the_true_one() {
 
 #[test]
 fn a_sampled_guess_follows_the_noise_of_the_draw() {
-    let mut drafter = Drafter::default();
+    let mut drafter = Guesser::default();
     drafter.salvage(&mut Notes::new(1, 0.0, 0), &[5], &leaders(&[10, 11]), false);
     for seed in 0..50 {
         let noise = Noise::new(seed, 1);
@@ -58,7 +59,7 @@ fn a_sampled_guess_follows_the_noise_of_the_draw() {
 fn chances_come_to_match_the_hits() {
     // Uniform noise over eight tokens: any guess is right one time in eight.
     let text: Vec<u32> = (0..3000).map(|position| (mix(position) % 8) as u32).collect();
-    let (mut drafter, mut notes) = (Drafter::default(), Notes::new(1, 0.0, 0));
+    let (mut drafter, mut notes) = (Guesser::default(), Notes::new(1, 0.0, 0));
     let mut late_chances = 0.0;
     for end in 1..text.len() {
         if end >= 2000 {
@@ -67,28 +68,4 @@ fn chances_come_to_match_the_hits() {
         drafter.learn(&mut notes, &text[..end], text[end], &leaders(&text[end..=end]));
     }
     assert!((0.1..0.2).contains(&(late_chances / 1000.0)), "{late_chances}");
-}
-
-/// Trains on a machine whose speed drifts and whose rows cost `row_cost` each.
-fn trained(row_cost: f32) -> CostModel {
-    let mut model = CostModel::default();
-    for step in 0..200 {
-        let rows = 1 + (mix(step) % 8) as usize;
-        let drift = 1.5 + (step as f32 / 100.0).sin() / 2.0;
-        model.observe(1, rows, drift * (1.0 + row_cost * (rows - 1) as f32));
-    }
-    model
-}
-
-#[test]
-fn drafts_are_as_long_as_their_measured_cost_allows() {
-    let chances = [0.8, 0.6, 0.3, 0.2, 0.05, 0.02];
-    for (row_cost, length) in [(0.05, 4), (0.3, 2), (0.7, 1)] {
-        assert_eq!(trained(row_cost).worthwhile(1, 1, chances.into_iter()), length);
-    }
-}
-
-#[test]
-fn a_large_batch_takes_only_near_certain_drafts() {
-    assert_eq!(trained(0.3).worthwhile(32, 32, [0.99, 0.5, 0.4].into_iter()), 1);
 }

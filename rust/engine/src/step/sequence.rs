@@ -1,10 +1,10 @@
 //! A request as the scheduler sees it: tokens, how far they are computed, and their pages.
 
+use super::evaluation::Evaluation;
+use super::generation::Generation;
 use crate::Error;
 use crate::backend::Span;
 use crate::cache::PageTable;
-use crate::evaluation::Evaluation;
-use crate::generation::Generation;
 
 pub(crate) enum Job {
     Generate(Box<Generation>),

@@ -3,11 +3,11 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
+use super::head::Outcome;
 use crate::backend::Shape;
-use crate::draft::{Drafter, Notes};
+use crate::channel::request::{self, Reply};
+use crate::draft::{Drafter, Stream, Verified, Wanted};
 use crate::grammar::Constraint;
-use crate::head::Outcome;
-use crate::request::{self, Reply};
 use crate::sampling::{Choice, Noise, Penalties, Sampler};
 use crate::{Error, Finish, MAX_DRAFT, Params, Request, Speculate, Stats, Update};
 
@@ -19,7 +19,6 @@ pub(crate) struct Generation {
     seed: u64,
     penalties: Penalties,
     constraint: Option<Constraint>,
-    notes: Notes,
     stats: Stats,
     started: Option<Instant>,
 }
@@ -47,7 +46,6 @@ impl Generation {
             seed,
             penalties: Penalties::new(&params, prompt),
             constraint,
-            notes: Notes::new(prompt.len(), params.temperature, seed),
             stats,
             started: None,
             params,
@@ -67,34 +65,31 @@ impl Generation {
         }
     }
 
-    /// Appends a draft to `tokens`, and returns for each of its tokens the chance that the draft
-    /// is right up to there. An automatic draft ends where that falls below `floor`.
-    pub fn draft(&mut self, drafter: &Drafter, tokens: &mut Vec<u32>, floor: f32) -> Vec<f32> {
-        let (length, floor) = match self.params.speculate {
-            Speculate::Auto => (MAX_DRAFT, floor),
+    fn stream(&self, ticket: u64) -> Stream {
+        let (prompt_len, temperature) = (self.stats.prompt_tokens, self.params.temperature);
+        Stream { ticket, prompt_len, temperature, seed: self.seed }
+    }
+
+    /// The draft that this reply could use, if any. An automatic one must keep `min_chance`.
+    pub fn wanted_draft<'a>(
+        &'a self,
+        ticket: u64,
+        tokens: &'a mut Vec<u32>,
+        min_chance: f32,
+    ) -> Option<Wanted<'a>> {
+        let (length, min_chance) = match self.params.speculate {
+            Speculate::Auto => (MAX_DRAFT, min_chance),
             Speculate::Fixed(length) => (length, 0.0),
         };
         // The row after a draft yields a token too, and must not pass the end.
-        let length = length.min(self.max_len - tokens.len() - 1);
-        let mut chances = Vec::new();
-        let mut chance = 1.0;
-        while chances.len() < length
-            && let Some(guess) = drafter.guess(&self.notes, tokens)
-        {
-            chance *= guess.chance;
-            // Nothing follows a stop token, so it needs no row.
-            if chance < floor || self.params.stop_tokens.contains(&guess.token) {
-                break;
-            }
-            tokens.push(guess.token);
-            chances.push(chance);
-        }
-        if let Some(constraint) = &mut self.constraint {
-            let known = tokens.len() - chances.len();
-            chances.truncate(constraint.allowed_length(&tokens[known..]));
-            tokens.truncate(known + chances.len());
-        }
-        chances
+        let max_len = length.min(self.max_len - tokens.len() - 1);
+        let (stream, stop_tokens) = (self.stream(ticket), &self.params.stop_tokens);
+        (max_len > 0).then_some(Wanted { stream, tokens, max_len, min_chance, stop_tokens })
+    }
+
+    /// How many leading tokens of a draft the constraint allows.
+    pub fn allowed_length(&mut self, draft: &[u32]) -> usize {
+        self.constraint.as_mut().map_or(draft.len(), |constraint| constraint.allowed_length(draft))
     }
 
     pub fn is_constrained(&self) -> bool {
@@ -126,7 +121,8 @@ impl Generation {
     /// them to the reader.
     pub fn accept(
         &mut self,
-        drafter: &mut Drafter,
+        drafter: &mut dyn Drafter,
+        ticket: u64,
         tokens: &mut Vec<u32>,
         choices: Vec<Outcome>,
     ) -> Accepted {
@@ -139,15 +135,8 @@ impl Generation {
         let is_postponed = choices[accepted].is_none();
 
         if self.params.speculate != Speculate::Fixed(0) {
-            for (row, choice) in choices.iter().enumerate() {
-                let Some(Ok(choice)) = choice else { continue };
-                let history = &tokens[..known + row];
-                if row <= accepted {
-                    drafter.learn(&mut self.notes, history, choice.token, &choice.leaders);
-                } else {
-                    drafter.salvage(&mut self.notes, history, &choice.leaders, row == accepted + 1);
-                }
-            }
+            let choices = choices.iter().map(|choice| choice.as_ref()?.as_ref().ok()).collect();
+            drafter.learn(self.stream(ticket), Verified { tokens, choices, accepted });
         }
 
         tokens.truncate(known);

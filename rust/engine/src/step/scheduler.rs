@@ -9,10 +9,10 @@ use std::collections::VecDeque;
 
 use serde::Serialize;
 
+use super::sequence::Sequence;
 use crate::Error;
 use crate::backend::{Backend, PAGE_TOKENS};
 use crate::cache::{Hit, KvCache};
-use crate::sequence::Sequence;
 
 /// A step with this many streams is bound by arithmetic; more would only slow each of them.
 const MAX_RUNNING: usize = 64;
@@ -80,18 +80,25 @@ impl Scheduler {
         self.waiting.push_back(sequence);
     }
 
-    /// Frees the sequences that have finished, failed or been cancelled.
-    pub fn retire(&mut self, backend: &mut dyn Backend) {
-        self.waiting.retain(|sequence| !sequence.has_ended());
+    /// Frees the sequences that have finished, failed or been cancelled, and returns their tickets.
+    pub fn retire(&mut self, backend: &mut dyn Backend) -> Vec<u64> {
+        let mut tickets = Vec::new();
+        self.waiting.retain(|sequence| {
+            let has_ended = sequence.has_ended();
+            tickets.extend(has_ended.then_some(sequence.ticket));
+            !has_ended
+        });
         for mut sequence in self.running.extract_if(.., |sequence| sequence.has_ended()) {
             self.cache.release(backend, &mut sequence.table);
+            tickets.push(sequence.ticket);
         }
+        tickets
     }
 
     /// Sets the `rows` of each running sequence, and gives it the pages for them.
     pub fn plan(&mut self, backend: &mut dyn Backend) {
         self.admit();
-        self.make_room(backend);
+        self.reserve_next_tokens(backend);
         self.allot_rows(backend.exact_head_is_ready());
         self.reserve_rows(backend);
     }
@@ -120,12 +127,15 @@ impl Scheduler {
         }
     }
 
-    /// Fails every request, and forgets the cache.
-    pub fn abort(&mut self, backend: &mut dyn Backend, error: &Error) {
+    /// Fails every request, empties the cache, and returns the requests' tickets.
+    pub fn abort(&mut self, backend: &mut dyn Backend, error: &Error) -> Vec<u64> {
+        let mut tickets = Vec::new();
         for mut sequence in self.running.drain(..).chain(self.waiting.drain(..)) {
             sequence.fail(error.clone());
+            tickets.push(sequence.ticket);
         }
         self.cache.reset(backend);
+        tickets
     }
 
     fn admit(&mut self) {
@@ -170,7 +180,7 @@ impl Scheduler {
     }
 
     /// Gives every sequence a page for its next token, at the cost of the youngest.
-    fn make_room(&mut self, backend: &mut dyn Backend) {
+    fn reserve_next_tokens(&mut self, backend: &mut dyn Backend) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
             let end = sequence.computed + 1;
@@ -179,7 +189,10 @@ impl Scheduler {
                 Ok(_) => self.preempt_youngest(backend),
                 Err(error) => {
                     sequence.fail(error);
-                    self.cache.release(backend, &mut self.running.remove(index).table);
+                    let mut failed = self.running.remove(index);
+                    self.cache.release(backend, &mut failed.table);
+                    // It waits only to be retired, before the next step.
+                    self.requeue(failed);
                 }
             }
         }
@@ -194,6 +207,10 @@ impl Scheduler {
         sequence.furthest = sequence.furthest.max(sequence.computed);
         sequence.computed = 0;
         self.preemptions += 1;
+        self.requeue(sequence);
+    }
+
+    fn requeue(&mut self, sequence: Sequence) {
         let place = self.waiting.partition_point(|other| other.ticket < sequence.ticket);
         self.waiting.insert(place, sequence);
     }
