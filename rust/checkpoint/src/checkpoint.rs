@@ -6,17 +6,10 @@ use std::path::{Path, PathBuf};
 use citric_pool::{Team, platform};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::bind::forms::QTEA_TRITS;
-use crate::cache::{Blob, Slot};
 use crate::model::layout::{self, Layout, Projections};
-use crate::pack::{self, Policy};
 use crate::read::source::{Entries, Entry, MappedFile, Source};
 use crate::read::{converted, gguf, hf, safetensors};
-use crate::summary::summarize;
-use crate::{
-    Calibration, Config, Error, Layer, Metadata, Precision, Progress, Result, Role, Summary,
-    Tensor, Weights, bind,
-};
+use crate::{Config, Error, Form, Layer, Metadata, Result, Role, Tensor, Weights, bind};
 
 /// The weights in a folder, best first.
 const KNOWN_FILES: [&str; 5] = [
@@ -150,52 +143,38 @@ impl Checkpoint {
         format!("{}-{:016x}", self.config.architecture, self.state)
     }
 
-    /// What the files hold, and what loading them at `precision` would take.
-    pub fn summary(&self, precision: Precision) -> Summary {
-        let policy = Policy::new(precision, &self.layout, &self.stored);
-        summarize(&self.config, &self.stored, self.parameters, &self.files, policy)
+    /// Changes when the files move, but not when they change. It is safe in a file name.
+    pub fn place_name(&self) -> String {
+        format!("{}-{:016x}", self.config.architecture, self.place)
     }
 
-    /// The weights. Except in [`Precision::F32`], the head and every matrix have a format: those
-    /// stored without one are packed into `cache_dir` the first time, and mapped from there.
-    pub fn weights<E: From<Error>>(
-        &self,
-        precision: Precision,
-        calibration: Option<Calibration<E>>,
-        cache_dir: &Path,
-        team: &Team,
-        progress: &Progress,
-    ) -> Result<Weights<Tensor>, E> {
-        team.map(self.files.len(), |file| self.files[file].verify())
-            .into_iter()
-            .collect::<Result<()>>()?;
-        let policy = Policy::new(precision, &self.layout, &self.stored);
-        let mut name = self.cache_name(precision.name());
-        if let Some(calibration) = &calibration {
-            name = format!("{name}-{}", calibration.name);
-        }
-        // Other engines open a GGUF file without writing anything, so it must load without a cache.
-        let slot = Slot::new(cache_dir, &name, self.fingerprint(), self.metadata.is_some());
-        pack::prepare(self.stored.clone(), policy, calibration, &slot, team, progress)
+    /// The weights as the files store them. Their values have not been checked.
+    pub fn stored(&self) -> &Weights<Tensor> {
+        &self.stored
     }
 
-    /// What `build` makes of this model, kept in `cache_dir` if that can be written. Files of
-    /// another `name` are kept beside it; one of another `recipe` is replaced.
-    pub fn cached<E: From<Error>>(
-        &self,
-        cache_dir: &Path,
-        [name, recipe]: [&str; 2],
-        team: &Team,
-        progress: &Progress,
-        build: impl FnOnce() -> Result<Vec<u8>, E>,
-    ) -> Result<Blob, E> {
-        let (name, source) = (self.cache_name(name), format!("{}-{recipe}", self.fingerprint()));
-        Slot::new(cache_dir, &name, source, true).blob(Some(team), progress, build)
+    /// A tied head counts once.
+    pub fn parameters(&self) -> usize {
+        self.parameters
     }
 
-    /// Files are named by the model's place, so that a new state of it replaces the old.
-    fn cache_name(&self, contents: &str) -> String {
-        format!("{}-{:016x}-{contents}", self.config.architecture, self.place)
+    pub fn file_bytes(&self) -> usize {
+        self.files.iter().map(|file| file.bytes.len()).sum()
+    }
+
+    /// Whether the projections are BitNet's master weights; see [`Tensor::ternarized`].
+    pub fn has_master_weights(&self) -> bool {
+        self.layout.projections == Projections::Masters
+    }
+
+    /// Whether the down projections and those of the per-layer inputs lose too much at 4 bits.
+    pub fn has_sensitive_outputs(&self) -> bool {
+        self.layout.parts.sensitive_outputs
+    }
+
+    /// Reads through each file that has a checksum.
+    pub fn verify(&self, team: &Team) -> Result<()> {
+        team.map(self.files.len(), |file| self.files[file].verify()).into_iter().collect()
     }
 }
 
@@ -203,7 +182,7 @@ impl Checkpoint {
 fn lay_over(entries: &mut Entries, overlay: &Path) -> Result<MappedFile> {
     let (file, mut added) = (MappedFile::open(overlay)?, Entries::new());
     safetensors::add_tensors(&mut added, &file)?;
-    for stem in added.keys().filter_map(|name| name.strip_suffix(QTEA_TRITS)) {
+    for stem in added.keys().filter_map(|name| name.strip_suffix(Form::Qtea.codes_name())) {
         let name = format!("{stem}weight");
         if entries.remove(&name).is_none_or(|entry| entry.encoding.is_err()) {
             return Err(Error::OtherModel(name));

@@ -39,13 +39,6 @@ pub enum Error {
     Shape { name: String, found: Vec<usize>, expected: Vec<usize> },
     #[error("tensor `{name}` holds {found}; download or convert the model again")]
     BadValues { name: String, found: &'static str },
-    #[error(
-        "cannot write to the cache folder {}: {cause}; set CITRIC_CACHE to a writable folder with free space",
-        folder.display()
-    )]
-    Cache { folder: PathBuf, cause: io::Error },
-    #[error("loading was interrupted")]
-    Interrupted,
 }
 
 impl Error {
@@ -68,7 +61,7 @@ impl Error {
         )
     }
 
-    pub(crate) fn not_finite(name: &str) -> Self {
+    pub fn not_finite(name: &str) -> Self {
         Self::BadValues { name: name.into(), found: "NaN, infinite or absurdly large values" }
     }
 }

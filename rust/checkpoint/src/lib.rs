@@ -1,24 +1,20 @@
 //! Turns the files that models come in into one [`Config`] and one set of [`Weights`].
 //!
 //! `read` parses the files, `bind` gives each tensor its place in the types of `model`, and `tensor`
-//! decodes the values. `pack` reduces floats to the formats of `citric-formats`, keeping the result
-//! in the [`cache`].
+//! decodes the values.
 
 #![deny(unsafe_code)]
 
 mod bind;
-pub mod cache;
 mod checkpoint;
 mod error;
 mod model;
-mod pack;
-mod progress;
 mod read;
-mod summary;
 mod tensor;
-#[cfg(test)]
-mod testing;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
 
+pub use bind::forms::FormReader;
 pub use checkpoint::Checkpoint;
 pub use error::Error;
 use error::Result;
@@ -28,10 +24,16 @@ pub use model::weights::{
     Attention, Ffn, KeyValue, Layer, Linear, Mixer, Mlp, Norm, PerLayerGate, PerLayerInputs,
     Weights,
 };
-pub use pack::{Calibration, Importance, Precision};
-pub use progress::{Progress, report};
 pub use read::fields::Metadata;
 pub use read::gguf::{END_TOKENS, gguf_metadata};
 pub use read::support::check_support;
-pub use summary::{StoredType, Summary};
 pub use tensor::Tensor;
+pub use tensor::encoding::Encoding;
+pub use tensor::form::Form;
+
+/// Safetensors files that are not models, such as those of the cache.
+pub mod raw {
+    pub use crate::read::safetensors::{Declaration, read as read_safetensors};
+    pub use crate::read::source::Entries;
+    pub use crate::tensor::mapping::Bytes;
+}

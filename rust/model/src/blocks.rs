@@ -7,9 +7,10 @@ use std::convert::Infallible;
 use std::mem::swap;
 use std::ops::ControlFlow;
 
-use citric_checkpoint::{Checkpoint, Config, Linear, Norm, Progress, Role, Tensor, Weights};
+use citric_checkpoint::{Checkpoint, Config, Linear, Norm, Role, Tensor, Weights};
 use citric_kernels::Isa;
 use citric_kernels::matrix::STRIP;
+use citric_pack::Progress;
 use citric_pool::Team;
 
 use crate::batch::Batch;
@@ -94,7 +95,7 @@ impl Blocks {
         progress: &Progress,
     ) -> Result<Self, Error> {
         let (config, isa) = (checkpoint.config(), options.isa);
-        let weights = load::weights(checkpoint, options, team, progress)?;
+        let weights = load::packed_weights(checkpoint, options, team, progress)?;
         let Ok(weights) = weights.try_map(|role, tensor| Ok::<_, Infallible>((role, tensor)));
         Ok(Self {
             transformer: Transformer::new(config, weights, isa, team.threads()),
@@ -171,7 +172,7 @@ impl Blocks {
             transformer,
             &mut Pass { team, products: &mut delegate, profile: &mut Profile::default() },
         );
-        if delegate.given_up { Err(citric_checkpoint::Error::Interrupted.into()) } else { Ok(()) }
+        if delegate.given_up { Err(citric_pack::Error::Interrupted.into()) } else { Ok(()) }
     }
 }
 

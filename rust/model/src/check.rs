@@ -1,16 +1,16 @@
 //! A model's own packed matrices, through their kernels and through dense maths.
 
-use citric_checkpoint::{Checkpoint, Precision, Progress, Tensor};
+use citric_checkpoint::{Checkpoint, Tensor};
 use citric_formats::{CodedRow, Format};
 use citric_kernels::Rounding;
 use citric_kernels::check::Outcome;
 use citric_kernels::matrix::STRIP;
+use citric_pack::{Progress, report};
 use citric_pool::{HugeBuffer, Team};
 use fastrand::Rng;
 use serde::Serialize;
 
 use crate::linear::{Rounded, Workspace, matrix};
-use crate::progress::report;
 use crate::{Error, Options};
 
 /// Relative L2 distances between a kernel's results and dense maths, for one random input.
@@ -30,8 +30,7 @@ pub fn check_matrices(
     team: &Team,
     progress: &Progress,
 ) -> Result<Vec<MatrixCheck>, Error> {
-    let stored =
-        checkpoint.weights::<Error>(Precision::F32, None, &options.cache_dir, team, progress)?;
+    let stored = citric_pack::unrounded_weights(checkpoint, team)?;
     let (matrices, rounding) = (stored.matrices(), options.rounding(checkpoint.config()));
     let mut checks = Vec::new();
     for (done, (_, tensor)) in matrices.iter().enumerate() {

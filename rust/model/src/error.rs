@@ -1,11 +1,9 @@
-use citric_kernels::matrix::MAX_COLS;
-
 const MB: u64 = 1_000_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Checkpoint(#[from] citric_checkpoint::Error),
+    Pack(#[from] citric_pack::Error),
     #[error(
         "the model needs {} MB of memory, but only {} MB is available; free some, or choose a smaller model or fewer bits",
         needed / MB, available / MB
@@ -15,8 +13,6 @@ pub enum Error {
     Allocation(#[from] std::io::Error),
     #[error("context is {wanted}, but must be between 1 and this model's own {most}")]
     Context { wanted: usize, most: usize },
-    #[error("tensor `{name}` has {cols} columns, and at most {MAX_COLS} are supported")]
-    TooWide { name: String, cols: usize },
     #[error("tensor `{0}` holds NaN or infinite values; download or convert the model again")]
     NotFinite(String),
     #[error("each window needs 1 to {context} token ids below {vocab_size}; check the tokenizer")]

@@ -53,7 +53,8 @@ impl Info {
         sizes: Sizes,
         head: Verdict,
     ) -> Result<Self, Error> {
-        let (config, summary) = (checkpoint.config(), checkpoint.summary(options.weights));
+        let config = checkpoint.config();
+        let summary = citric_pack::summarize(checkpoint, options.weights, options.isa)?;
         let (sketch_bytes, head_bytes_read) = match head.sketch {
             true => {
                 let [scan, record] = SketchHead::bytes(config.vocab_size, config.hidden_size);

@@ -8,7 +8,6 @@
 mod batch;
 mod blocks;
 mod cache;
-mod calibration;
 mod check;
 mod error;
 mod head;
@@ -19,16 +18,16 @@ mod load;
 mod ops;
 mod options;
 mod profile;
-mod progress;
 mod rows;
 mod transformer;
 
 use std::time::Duration;
 
-use citric_checkpoint::cache::Blob;
-pub use citric_checkpoint::{Config, Precision, Progress};
+pub use citric_checkpoint::Config;
 pub use citric_kernels::Isa;
 pub use citric_kernels::attention::PAGE_TOKENS;
+use citric_pack::Blob;
+pub use citric_pack::{Precision, Progress};
 use citric_pool::Team;
 
 pub use batch::Span;

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use citric_checkpoint::{Checkpoint, Config, Precision};
+use citric_checkpoint::{Checkpoint, Config};
 use citric_kernels::attention::CacheType;
 use citric_kernels::{Isa, Rounding, signs};
+use citric_pack::Precision;
 
 use crate::Error;
 
@@ -48,6 +49,14 @@ impl Options<'_> {
             context if (1..=config.context).contains(&context) => Ok(context),
             wanted => Err(Error::Context { wanted, most: config.context }),
         }
+    }
+
+    /// The seed prompts that this model can run.
+    pub(crate) fn usable_seed_prompts(&self, config: &Config) -> Vec<Vec<u32>> {
+        let is_usable = |prompt: &Vec<u32>| {
+            !prompt.is_empty() && prompt.iter().all(|&token| (token as usize) < config.vocab_size)
+        };
+        (self.seed_prompts)().into_iter().filter(is_usable).collect()
     }
 
     /// An int8 key has one scale, so it suits only keys whose coordinates are alike in size.

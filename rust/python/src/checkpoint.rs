@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pythonize::pythonize;
 
-use crate::arguments::{Int, layout, optional_positive, precision};
+use crate::arguments::{Int, isa, layout, optional_positive, precision};
 use crate::blocks::Matrix;
 use crate::errors::{model_error, raise};
 use crate::relay::Callbacks;
@@ -47,8 +47,9 @@ impl Checkpoint {
 
     #[pyo3(signature = (weights="auto"))]
     fn summary<'py>(&self, py: Python<'py>, weights: &str) -> PyResult<Bound<'py, PyAny>> {
-        let precision = precision(weights)?;
-        Ok(pythonize(py, &py.detach(|| self.0.summary(precision)))?)
+        let (precision, isa) = (precision(weights)?, isa()?);
+        let summary = py.detach(|| citric_pack::summarize(&self.0, precision, isa));
+        Ok(pythonize(py, &summary.map_err(model_error)?)?)
     }
 
     #[pyo3(signature = (*, weights="auto", head="auto", kv="auto", context=None))]

@@ -1,42 +1,55 @@
-//! The forms in which a converted model or a QTEA checkpoint stores a matrix, in place of its
-//! `.weight`. `docs/quantisation.md` specifies them.
+//! The one reader of the packed [`Form`]s, for converted folders, QTEA's checkpoints and the cache.
 
 use std::sync::Arc;
 
 use citric_formats::{InputMap, MIXED_BLOCK, QTEA_GROUP, TRIT_FACTORS};
 
-use crate::read::source::Entries;
+use crate::read::source::{Entries, Entry};
 use crate::tensor::decode::{self, qtea};
 use crate::tensor::encoding::Encoding;
+use crate::tensor::form::Form;
 use crate::tensor::mapping::Bytes;
 use crate::{Error, Result, Tensor};
 
-/// The end of the name of a QTEA matrix's trits.
-pub const QTEA_TRITS: &str = "qtea.ternary";
-
-/// The tensors whose names begin with one stem.
-pub struct Parts<'a> {
+/// Reads the tensors whose names begin with one stem.
+pub struct FormReader<'a> {
     pub entries: &'a mut Entries,
     pub stem: &'a str,
     /// The input map of the matrix before, which this one may share.
     pub last_map: &'a mut Option<Arc<InputMap>>,
 }
 
-impl Parts<'_> {
-    /// Takes the matrix out of the entries, if it is in one of the forms.
-    pub fn matrix(mut self, rows: usize, cols: usize) -> Result<Option<Tensor>> {
-        let forms = ["q4_0", "q8_0", "trit5", QTEA_TRITS];
-        let found = forms.into_iter().find(|end| self.entries.contains_key(&self.name(end)));
-        let matrix = found.map(|end| match end {
-            "q4_0" => self.codes(end, Encoding::Q4_0, rows, cols),
-            "q8_0" => self.codes(end, Encoding::Q8_0, rows, cols),
-            "trit5" => self.ternary(rows, cols),
-            _ => self.qtea(rows, cols),
+impl FormReader<'_> {
+    /// Takes the matrix out of the entries, in the first of `forms` that they hold it in.
+    pub fn read(mut self, forms: &[Form], rows: usize, cols: usize) -> Result<Option<Tensor>> {
+        let found = forms.iter().find(|&&form| self.holds(form, rows, cols));
+        let matrix = found.map(|&form| match form {
+            Form::Q4_0 | Form::Q8_0 => self.codes(form, rows, cols),
+            Form::Ternary { group } => self.ternary(group, rows, cols),
+            Form::MixedTernary => self.mixed_ternary(rows, cols),
+            Form::Qtea => self.qtea(rows, cols),
         });
         matrix.transpose()
     }
 
-    fn ternary(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
+    fn holds(&self, form: Form, rows: usize, cols: usize) -> bool {
+        let entry = |end| self.entries.get(&self.name(end));
+        let has_scales = |scales: &Entry| scales.shape == [rows, form.scales_per_row(cols)];
+        entry(form.codes_name()).is_some()
+            && match form {
+                // These differ only in their number of scales.
+                Form::Ternary { .. } => entry(Form::SCALES).is_some_and(has_scales),
+                _ => true,
+            }
+    }
+
+    fn ternary(&mut self, group: Option<usize>, rows: usize, cols: usize) -> Result<Tensor> {
+        let form = Form::Ternary { group };
+        let scales = self.take(Form::SCALES, "F32", &[rows, form.scales_per_row(cols)])?;
+        Ok(self.codes(form, rows, cols)?.with_scales(scales, group))
+    }
+
+    fn mixed_ternary(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
         let order = self.take("input.order", "U16", &[cols])?;
         let order: Vec<u16> = order.as_chunks().0.iter().map(|&b| u16::from_le_bytes(b)).collect();
         if order.iter().any(|&col| usize::from(col) >= cols) {
@@ -49,16 +62,16 @@ impl Parts<'_> {
         let map_bytes = 4 * (cols + widths.len());
         let scales = self.floats("input.scale", Encoding::F16, cols)?;
         let map = self.share(InputMap::Mixed { order, scales, widths });
-        let trits = self.codes("trit5", Encoding::Trit5, rows, map.coded_cols())?;
-        let row_scales = self.take("scales", "F32", &[rows])?;
+        let trits = self.codes(Form::MixedTernary, rows, map.coded_cols())?;
+        let row_scales = self.take(Form::SCALES, "F32", &[rows])?;
         Ok(trits.with_scales(row_scales, None).with_input_map(map, map_bytes))
     }
 
     fn qtea(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
-        let trits = self.codes(QTEA_TRITS, Encoding::Qtea, rows, cols)?;
+        let trits = self.codes(Form::Qtea, rows, cols)?;
         let columns = self.indices("qtea.salient_cols", cols)?;
         let (groups, count) = (cols.div_ceil(QTEA_GROUP), columns.len());
-        let parts = qtea::Parts {
+        let coefficients = qtea::Coefficients {
             alpha: self.take("qtea.group_alpha", "F32", &[rows, groups])?,
             beta: self.take("qtea.group_beta", "F32", &[rows, groups])?,
             values: self.take("qtea.residual_value", "U8", &[count, rows.div_ceil(4)])?,
@@ -70,7 +83,9 @@ impl Parts<'_> {
         }
         let scales = self.floats("qtea.col_v", Encoding::F32, cols)?;
         let map = InputMap::Qtea { scales, salient: columns.into_iter().zip(divisors).collect() };
-        Ok(trits.with_qtea(parts, count).with_input_map(self.share(map), 4 * cols + 8 * count))
+        Ok(trits
+            .with_qtea(coefficients, count)
+            .with_input_map(self.share(map), 4 * cols + 8 * count))
     }
 
     fn share(&mut self, map: InputMap) -> Arc<InputMap> {
@@ -78,9 +93,9 @@ impl Parts<'_> {
         self.last_map.get_or_insert_with(|| map.into()).clone()
     }
 
-    fn codes(&mut self, end: &str, encoding: Encoding, rows: usize, cols: usize) -> Result<Tensor> {
-        let bytes = self.take(end, "U8", &[rows, encoding.row_bytes(cols)])?;
-        Ok(Tensor::new(&self.name(end), bytes, encoding, rows, cols))
+    fn codes(&mut self, form: Form, rows: usize, cols: usize) -> Result<Tensor> {
+        let bytes = self.take(form.codes_name(), "U8", &[rows, form.row_bytes(cols)])?;
+        Ok(Tensor::new(&self.name(form.codes_name()), bytes, form.encoding(), rows, cols))
     }
 
     fn floats(&mut self, end: &str, encoding: Encoding, len: usize) -> Result<Vec<f32>> {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use citric_formats::InputMap;
 
-use crate::bind::forms::Parts;
+use crate::bind::forms::FormReader;
 use crate::model::layout::{Layout, Projections};
 use crate::read::source::{Entries, Entry};
 use crate::tensor::encoding::Encoding;
+use crate::tensor::form::Form;
 use crate::tensor::interleave;
 use crate::{
     Attention, Config, Error, Ffn, KeyValue, Layer, LayerConfig, Linear, Mixer, Mlp, Norm,
@@ -225,8 +226,8 @@ impl Binder<'_> {
 
     fn matrix(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Tensor> {
         self.parameters += rows * cols;
-        let parts = Parts { entries: &mut self.entries, stem, last_map: &mut self.last_map };
-        match parts.matrix(rows, cols)? {
+        let reader = FormReader { entries: &mut self.entries, stem, last_map: &mut self.last_map };
+        match reader.read(&Form::CONVERTED, rows, cols)? {
             Some(matrix) => Ok(matrix),
             None => self.tensor(&format!("{stem}.weight"), &[rows, cols]),
         }

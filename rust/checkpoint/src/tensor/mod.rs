@@ -2,6 +2,7 @@
 
 pub mod decode;
 pub mod encoding;
+pub mod form;
 #[allow(unsafe_code)]
 pub mod mapping;
 
@@ -48,7 +49,7 @@ enum Scaling {
     Table(Bytes),
     /// BitNet's master weights, which round to -1, 0 or 1 times this.
     Masters(f32),
-    Qtea(Arc<qtea::Parts>),
+    Qtea(Arc<qtea::Coefficients>),
 }
 
 impl Tensor {
@@ -89,9 +90,9 @@ impl Tensor {
         Self { scaling: Scaling::Table(table), format: Some(Format::Ternary { group }), ..self }
     }
 
-    pub(crate) fn with_qtea(self, parts: qtea::Parts, salient: usize) -> Self {
+    pub(crate) fn with_qtea(self, coefficients: qtea::Coefficients, salient: usize) -> Self {
         Self {
-            scaling: Scaling::Qtea(parts.into()),
+            scaling: Scaling::Qtea(coefficients.into()),
             format: Some(Format::Qtea { salient }),
             ..self
         }
@@ -142,7 +143,9 @@ impl Tensor {
                 Scaling::None | Scaling::Masters(_) => 0,
                 Scaling::Whole(_) => size_of::<f32>(),
                 Scaling::Table(table) => table.len(),
-                Scaling::Qtea(parts) => parts.all().map(|part| part.len()).iter().sum(),
+                Scaling::Qtea(coefficients) => {
+                    coefficients.all().map(|bytes| bytes.len()).iter().sum()
+                }
             }
     }
 
@@ -151,7 +154,7 @@ impl Tensor {
         self.format
     }
 
-    pub(crate) fn encoding(&self) -> Encoding {
+    pub fn encoding(&self) -> Encoding {
         self.encoding
     }
 
@@ -160,7 +163,7 @@ impl Tensor {
     }
 
     /// Rows in one piece of parallel work.
-    pub(crate) fn piece_rows(&self) -> usize {
+    pub fn piece_rows(&self) -> usize {
         PIECE_WEIGHTS.div_ceil(self.cols)
     }
 
@@ -220,7 +223,7 @@ impl Tensor {
         self.bytes.release();
         match &self.scaling {
             Scaling::Table(table) => table.release(),
-            Scaling::Qtea(parts) => parts.all().into_iter().for_each(Bytes::release),
+            Scaling::Qtea(coefficients) => coefficients.all().into_iter().for_each(Bytes::release),
             _ => {}
         }
     }
@@ -246,8 +249,8 @@ impl Tensor {
     }
 
     fn decode(&self, bytes: &[u8], row: usize, format: Format, out: &mut CodedRow) {
-        if let Scaling::Qtea(parts) = &self.scaling {
-            return parts.decode(self.row_of(bytes, row), row, [self.rows, self.cols], out);
+        if let Scaling::Qtea(coefficients) = &self.scaling {
+            return coefficients.decode(self.row_of(bytes, row), row, [self.rows, self.cols], out);
         }
         let Some(Format::Ternary { group: block }) = self.encoding.format() else {
             return blocks::codes(self.encoding, self.row_of(bytes, row), out);
@@ -274,8 +277,9 @@ impl Tensor {
     }
 
     /// Reads a ternary tensor through, to refuse illegal codes and to settle its format.
-    pub(crate) fn survey(mut self, team: &Team) -> Result<Self> {
-        if matches!(&self.scaling, Scaling::Qtea(parts) if !parts.are_legal(&self.bytes)) {
+    pub fn survey(mut self, team: &Team) -> Result<Self> {
+        if matches!(&self.scaling, Scaling::Qtea(coefficients) if !coefficients.are_legal(&self.bytes))
+        {
             let found = "bytes that are neither trits nor numbers";
             return Err(Error::BadValues { name: self.name().into(), found });
         }
@@ -328,7 +332,7 @@ impl Tensor {
     }
 
     /// Takes the values as BitNet's master weights, whose scale is their mean magnitude.
-    pub(crate) fn ternarized(self, team: &Team) -> Result<Self> {
+    pub fn ternarized(self, team: &Team) -> Result<Self> {
         let step = self.piece_rows();
         let sums = team.map(self.rows.div_ceil(step), |piece| {
             let mut values = vec![0.0; self.cols.next_multiple_of(8)];

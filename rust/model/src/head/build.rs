@@ -1,7 +1,7 @@
 //! Building a sketch from the exact head and a sample of hidden states.
 
-use citric_checkpoint::Progress;
 use citric_kernels::signs::{self, BAND};
+use citric_pack::{Progress, report};
 use citric_pool::Team;
 
 use super::basis::Basis;
@@ -10,7 +10,6 @@ use super::record::{self, record_bytes};
 use super::stored::Stored;
 use super::{ExactHead, SketchHead};
 use crate::Error;
-use crate::progress::report;
 use crate::rows::Rows;
 
 /// States that are kept out of the fit, for the check.

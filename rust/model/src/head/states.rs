@@ -3,14 +3,12 @@
 //! A state leans towards the script and the subject of the tokens before it. Runs of random tokens
 //! therefore reach the regions that the seed prompts miss, and need no text in any language.
 
-use citric_checkpoint::Progress;
+use citric_pack::{Progress, report};
 use citric_pool::Team;
 use fastrand::Rng;
 
-use crate::calibration::seed_prompts;
 use crate::linear::{Kernels, Matrix};
 use crate::profile::Profile;
-use crate::progress::report;
 use crate::rows::Rows;
 use crate::transformer::{Pass, State, Transformer};
 use crate::{Error, Info, Options, Span};
@@ -34,7 +32,8 @@ pub fn sample_states(
     let (config, rng) = (&transformer.config, &mut Rng::with_seed(1));
     let (vocab, hidden) = (config.vocab_size as u32, config.hidden_size);
     let bos = config.bos_token.filter(|&bos| bos < vocab);
-    let mut prompts = seed_prompts(config, options).into_iter().filter(|prompt| prompt.len() > 1);
+    let mut prompts =
+        options.usable_seed_prompts(config).into_iter().filter(|prompt| prompt.len() > 1);
     let sequence = |index: usize| match index.is_multiple_of(2).then(|| prompts.next()).flatten() {
         Some(prompt) => [&prompt[..1], &prompt[prompt.len().saturating_sub(RUN).max(1)..]].concat(),
         None => bos

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use citric_checkpoint::{Config, Progress, Role, Tensor, Weights};
+use citric_checkpoint::{Config, Role, Tensor, Weights};
 use citric_formats::{CodedRow, InputMap};
-use citric_kernels::matrix::{Layout, MAX_COLS};
+use citric_kernels::matrix::Layout;
+use citric_pack::{Progress, report};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
 use crate::linear::Kernels;
-use crate::progress::report;
 use crate::{Error, Options};
 
 /// A matrix in an arena.
@@ -32,11 +32,7 @@ impl Matrix {
 
 pub fn layout_of(tensor: &Tensor, options: &Options) -> Result<Layout, Error> {
     let format = tensor.format().filter(|_| !options.is_reference());
-    let cols = if format.is_some() { tensor.coded_cols() } else { tensor.cols() };
-    if cols > MAX_COLS {
-        return Err(Error::TooWide { name: tensor.name().to_owned(), cols });
-    }
-    Ok(Layout::new(options.isa, format, tensor.rows(), cols))
+    Ok(citric_pack::layout(tensor, format, options.isa)?)
 }
 
 /// Packs the decoder's matrices into one arena.

@@ -10,7 +10,7 @@ const GROUP_BYTES: usize = Encoding::Qtea.block().1;
 
 /// What lies beside the trits. The shapes were checked.
 #[derive(Debug)]
-pub struct Parts {
+pub struct Coefficients {
     /// `f32 [rows, groups]`
     pub alpha: Bytes,
     /// `f32 [rows, groups]`
@@ -21,7 +21,7 @@ pub struct Parts {
     pub places: Bytes,
 }
 
-impl Parts {
+impl Coefficients {
     pub fn all(&self) -> [&Bytes; 4] {
         [&self.alpha, &self.beta, &self.values, &self.places]
     }

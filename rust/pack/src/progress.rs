@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Receives a stage's name, the work done and the work in all. `Break` ends the load.
 pub type Progress<'a> = dyn Fn(&str, u64, u64) -> ControlFlow<()> + Sync + 'a;

@@ -1,7 +1,8 @@
 //! Typical activations, from text that the model samples itself.
 
-use citric_checkpoint::{Config, Importance, Linear, Norm, Progress, Tensor, Weights};
+use citric_checkpoint::{Config, Linear, Norm, Tensor, Weights};
 use citric_kernels::attention::CacheType;
+use citric_pack::{Importance, Progress, report};
 use citric_pool::Team;
 use fastrand::Rng;
 
@@ -10,7 +11,6 @@ use crate::head::ExactHead;
 use crate::linear::{Kernels, Matrix, Products, matrix};
 use crate::ops::Ops;
 use crate::profile::Profile;
-use crate::progress::report;
 use crate::rows::Rows;
 use crate::transformer::{Pass, State, Transformer};
 use crate::{Error, Options, Span};
@@ -21,7 +21,7 @@ const LONGEST_PROMPT: usize = 64;
 const SEED: u64 = 0x006c_656d_6f6e;
 
 /// How large each input of each matrix is, when the model runs on `weights`.
-pub fn importance(
+pub fn measure_importance(
     weights: Weights<Tensor>,
     config: &Config,
     options: &Options,
@@ -71,14 +71,6 @@ impl Products<Matrix> for Observer {
     }
 }
 
-/// The seed prompts that this model can run.
-pub fn seed_prompts(config: &Config, options: &Options) -> Vec<Vec<u32>> {
-    let is_usable = |prompt: &Vec<u32>| {
-        !prompt.is_empty() && prompt.iter().all(|&token| (token as usize) < config.vocab_size)
-    };
-    (options.seed_prompts)().into_iter().filter(is_usable).collect()
-}
-
 /// Has the model continue the seed prompts.
 fn sample_text(
     transformer: &mut Transformer<Matrix>,
@@ -91,7 +83,7 @@ fn sample_text(
 ) -> Result<(), Error> {
     let (vocab, bos) = (transformer.config.vocab_size, transformer.config.bos_token);
     let rng = &mut Rng::with_seed(SEED);
-    let prompts = seed_prompts(&transformer.config, options);
+    let prompts = options.usable_seed_prompts(&transformer.config);
     let mut pending: Vec<Vec<u32>> = match prompts.is_empty() {
         true => {
             let bos = bos.filter(|&bos| (bos as usize) < vocab);
@@ -136,7 +128,7 @@ fn sample_text(
             pending[i] = vec![token];
         }
     }
-    report(progress, "Calibrating", SAMPLED_TOKENS, SAMPLED_TOKENS)
+    Ok(report(progress, "Calibrating", SAMPLED_TOKENS, SAMPLED_TOKENS)?)
 }
 
 /// The token at which the cumulative probability passes `draw`.

@@ -4,8 +4,10 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use citric_checkpoint::{Checkpoint, Error, Precision};
+use citric_checkpoint::Checkpoint;
 use citric_formats::CodedRow;
+use citric_kernels::Isa;
+use citric_pack::{Error, Lookup, Precision, Progress, Request, find_weights, summarize};
 use citric_pool::{Pool, Team};
 use serde_json::{Value, json};
 
@@ -88,12 +90,14 @@ fn config() -> Value {
 /// Does all that loading a model does with a checkpoint.
 fn load(path: &Path, team: &Team) -> Result<(), Error> {
     let checkpoint = Checkpoint::open(path)?;
-    checkpoint.summary(Precision::Auto);
-    let cache = path.with_file_name("cache");
-    let weights =
-        checkpoint.weights::<Error>(Precision::Auto, None, &cache, team, &|_, _, _| {
-            ControlFlow::Continue(())
-        })?;
+    let (precision, isa) = (Precision::Auto, Isa::from_env().unwrap());
+    summarize(&checkpoint, precision, isa)?;
+    let request = Request { precision, isa, cache_dir: &path.with_file_name("cache") };
+    let progress: &Progress = &|_, _, _| ControlFlow::Continue(());
+    let weights = match find_weights(&checkpoint, &request, team, progress)? {
+        Lookup::Found(weights) => weights,
+        Lookup::Missing(plan) => plan.round(team, progress)?.finish(team)?,
+    };
     weights
         .embedding
         .read_floats(weights.embedding.rows() - 1, &mut vec![0.0; weights.embedding.cols()]);

@@ -1,6 +1,10 @@
-//! From a checkpoint to a model that is ready to run.
+//! From a checkpoint to a model that is ready to run: pack the weights, lay them out, choose a head.
 
-use citric_checkpoint::{Calibration, Checkpoint, Progress, Tensor, Weights};
+mod calibration;
+mod weights;
+
+use citric_checkpoint::Checkpoint;
+use citric_pack::{CacheFile, Lookup, Progress};
 use citric_pool::{Team, available_memory};
 
 use crate::cache::Cache;
@@ -9,7 +13,9 @@ use crate::info::{Sizes, Verdict};
 use crate::linear::matrix;
 use crate::profile::Profile;
 use crate::transformer::{State, Transformer};
-use crate::{Error, HeadChoice, Info, Model, Options, calibration};
+use crate::{Error, HeadChoice, Info, Model, Options};
+
+pub use weights::packed_weights;
 
 impl Model {
     pub fn load(
@@ -25,7 +31,7 @@ impl Model {
             return Err(Error::TooLarge { needed, available });
         }
 
-        let weights = weights(checkpoint, options, team, progress)?;
+        let weights = packed_weights(checkpoint, options, team, progress)?;
         let mut exact = ExactHead::new(weights.head.clone(), config, options, team)?;
         let (weights, mut kernels) = matrix::lay_out(weights, config, options, team, progress)?;
         let sizes = Sizes { matrices: kernels.bytes(), head: exact.bytes() };
@@ -38,18 +44,16 @@ impl Model {
                 // Calibration runs the model, so all that changes its arithmetic is in the name.
                 let name =
                     format!("{}-{}-{}-sketch", options.weights.name(), preview.kv, preview.isa);
-                let build = || {
-                    let model = (&mut transformer, &mut kernels, &mut state);
-                    let states = head::sample_states(model, &preview, options, team, progress)?;
-                    head::build_sketch(&mut exact, states, team, progress)
+                let file = CacheFile::of_blob(checkpoint, &options.cache_dir, &name, head::RECIPE);
+                let stored = match file.find_blob(team, progress)? {
+                    Lookup::Found(stored) => stored,
+                    Lookup::Missing(claim) => {
+                        let model = (&mut transformer, &mut kernels, &mut state);
+                        let states = head::sample_states(model, &preview, options, team, progress)?;
+                        let built = head::build_sketch(&mut exact, states, team, progress)?;
+                        claim.store_blob(&built, team)?
+                    }
                 };
-                let stored = checkpoint.cached(
-                    &options.cache_dir,
-                    [&name, head::RECIPE],
-                    team,
-                    progress,
-                    build,
-                )?;
                 let sketch = SketchHead::new(stored, &exact, team)?;
                 let is_wanted =
                     options.head == HeadChoice::Sketch || options.sketch_candidates.is_some();
@@ -69,7 +73,7 @@ impl Model {
 
     /// What [`Self::info`] would say if a sketch passed its check, from the file's headers alone.
     pub fn preview(checkpoint: &Checkpoint, options: &Options) -> Result<Info, Error> {
-        let summary = checkpoint.summary(options.weights);
+        let summary = citric_pack::summarize(checkpoint, options.weights, options.isa)?;
         let head = summary.head_bytes as usize;
         let config = checkpoint.config();
         let reason = options.reason_for_exact_head(config, config.hidden_size)?;
@@ -84,16 +88,4 @@ impl Model {
             verdict,
         )
     }
-}
-
-/// The weights that `options` ask for, packed and calibrated if this is their first use.
-pub fn weights(
-    checkpoint: &Checkpoint,
-    options: &Options,
-    team: &Team,
-    progress: &Progress,
-) -> Result<Weights<Tensor>, Error> {
-    let run = |draft| calibration::importance(draft, checkpoint.config(), options, team, progress);
-    let calibration = Calibration { name: options.isa.name(), run: &run };
-    checkpoint.weights(options.weights, Some(calibration), &options.cache_dir, team, progress)
 }

@@ -5,6 +5,8 @@ use std::array;
 use citric_formats::BLOCK;
 use half::f16;
 
+use crate::encode;
+
 /// Where the search may put a block's extreme value, in steps from zero. Plain Q4_0 puts it at 8.
 const REACHES: [f32; 8] = [7.0, 7.3, 7.6, 7.8, 8.0, 8.3, 8.6, 9.0];
 
@@ -58,28 +60,19 @@ pub fn q4_0(values: &[f32; BLOCK], importance: Option<&[f32; BLOCK]>) -> Option<
     } else {
         largest
     };
-    let (scale, codes) = round(values, scale, -8.0, 7.0)?;
-    let mut block = [0; 18];
-    block[..2].copy_from_slice(&scale.to_le_bytes());
-    for (j, byte) in block[2..].iter_mut().enumerate() {
-        *byte = codes[j].wrapping_add(8) | codes[j + 16].wrapping_add(8) << 4;
-    }
-    Some(block)
+    round(values, scale, -8.0, 7.0).map(|(scale, levels)| encode::q4_0(scale, &levels))
 }
 
 pub fn q8_0(values: &[f32; BLOCK]) -> Option<[u8; 34]> {
-    let (scale, codes) = round(values, largest_magnitude(values) / 127.0, -127.0, 127.0)?;
-    let mut block = [0; 34];
-    block[..2].copy_from_slice(&scale.to_le_bytes());
-    block[2..].copy_from_slice(&codes);
-    Some(block)
+    let scale = largest_magnitude(values) / 127.0;
+    round(values, scale, -127.0, 127.0).map(|(scale, levels)| encode::q8_0(scale, &levels))
 }
 
 /// Rounds the values, which `factor` brings within ±1, at each reach. Then fits a step to
 /// each set of codes by weighted least squares, and returns the step with the least error.
 ///
-/// Besides its importance, a value weighs more if it is large. On SmolLM2-135M that lowers perplexity by 2% against plain Q4_0, which
-/// an unweighted search does not.
+/// Besides its importance, a value weighs more if it is large. On SmolLM2-135M that lowers
+/// perplexity by 2% against plain Q4_0, which an unweighted search does not.
 #[inline(never)]
 fn best_step<const N: usize>(
     values: &[f32; BLOCK],
@@ -110,35 +103,30 @@ fn best_step<const N: usize>(
     steps[(0..N).max_by_key(|&lane| gain(lane)).unwrap_or(0)]
 }
 
-/// The scale as it is stored, and the nearest codes under it in two's complement.
+/// The scale as it is stored, and the nearest levels under it.
 #[inline(always)]
-fn round(values: &[f32; BLOCK], scale: f32, least: f32, most: f32) -> Option<(f16, [u8; BLOCK])> {
+fn round(values: &[f32; BLOCK], scale: f32, least: f32, most: f32) -> Option<(f16, [i8; BLOCK])> {
     let stored = Some(f16::from_f32_const(scale)).filter(|stored| stored.is_finite())?;
     let scale = stored.to_f32_const();
     let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
-    let mut codes = [0; BLOCK];
-    for (code, value) in codes.iter_mut().zip(values) {
-        *code = ((value * inverse).clamp(least, most) + ROUNDER).to_bits() as u8;
+    let mut levels = [0; BLOCK];
+    for (level, value) in levels.iter_mut().zip(values) {
+        *level = ((value * inverse).clamp(least, most) + ROUNDER).to_bits() as i8;
     }
-    Some((stored, codes))
+    Some((stored, levels))
 }
 
 #[cfg(test)]
 mod tests {
-    use citric_formats::CodedRow;
+    use citric_checkpoint::Encoding;
+    use citric_checkpoint::testing::{coded_values_of, stored_tensor};
     use proptest::prelude::*;
 
     use super::*;
-    use crate::tensor::decode::blocks;
-    use crate::tensor::encoding::Encoding;
     use crate::testing::{Random, seeded};
 
     fn decoded(encoding: Encoding, block: &[u8]) -> [f32; BLOCK] {
-        let format = encoding.format().unwrap();
-        let (mut row, mut values) = (CodedRow::new(format, BLOCK), [0.0; BLOCK]);
-        blocks::codes(encoding, block, &mut row);
-        row.dequantize(format, &mut values);
-        values
+        coded_values_of(&stored_tensor(block, encoding, 1, BLOCK)).try_into().unwrap()
     }
 
     fn squared_error(a: &[f32], b: &[f32]) -> f32 {
