@@ -4,6 +4,7 @@ import argparse
 import statistics
 
 import citric_rs
+import tables
 from citric_rs.bench import measure
 
 STREAMS = 32
@@ -11,15 +12,17 @@ PROMPT_TOKENS = 512
 CHAT_TOKENS = 2000
 
 
-def streams_against_prompt(llm: citric_rs.LLM, pairs: int, tokens: int) -> None:
+def streams_against_prompt(llm: citric_rs.LLM, pairs: int, tokens: int) -> list[str]:
     rates = []
     for _ in range(pairs):
         llm.engine.clear_cache()
         rates.append((measure.prompt(llm, PROMPT_TOKENS), measure.streams(llm, STREAMS, tokens)))
     prompt, streams = (statistics.median(column) for column in zip(*rates, strict=True))
     ratio = statistics.median(streams / prompt for prompt, streams in rates)
-    print(f"prompt of {PROMPT_TOKENS}: {prompt:.0f} tok/s")
-    print(f"{STREAMS} streams of {tokens}: {streams:.0f} tok/s, {ratio:.0%} of the prompt rate")
+    return [
+        f"{STREAMS} streams of {tokens} tokens",
+        f"{streams:.0f} tok/s, {ratio:.0%} of a prompt's {prompt:.0f}",
+    ]
 
 
 def long_chat(llm: citric_rs.LLM) -> list[dict[str, str]]:
@@ -31,7 +34,7 @@ def long_chat(llm: citric_rs.LLM) -> list[dict[str, str]]:
     return chat
 
 
-def second_turn(llm: citric_rs.LLM) -> None:
+def second_turn(llm: citric_rs.LLM) -> list[str]:
     chat = long_chat(llm)
     reply = llm.generate(chat, max_tokens=48, temperature=0)
     chat.append({"role": "assistant", "content": reply.text})
@@ -39,11 +42,10 @@ def second_turn(llm: citric_rs.LLM) -> None:
     warm = llm.generate(chat, max_tokens=1).stats
     llm.engine.clear_cache()
     cold = llm.generate(chat, max_tokens=1).stats
-    print(
-        f"second turn, {warm.cached_tokens} of {warm.prompt_tokens} tokens cached: first token "
-        f"after {warm.prefill_seconds:.2f} s, against {cold.prefill_seconds:.2f} s cold "
-        f"({warm.prefill_seconds / cold.prefill_seconds:.1%})"
-    )
+    return [
+        f"First token of a second turn, {warm.cached_tokens:,} of {warm.prompt_tokens:,} cached",
+        f"{warm.prefill_seconds:.2f} s, against {cold.prefill_seconds:.1f} s cold",
+    ]
 
 
 def main() -> None:
@@ -54,10 +56,9 @@ def main() -> None:
     args = parser.parse_args()
 
     with citric_rs.load(args.model) as llm:
-        print(f"{llm.info.isa}, {llm.info.threads} threads, {llm.info.head} head")
         measure.warm_up(llm)
-        streams_against_prompt(llm, args.pairs, args.tokens)
-        second_turn(llm)
+        rows = [streams_against_prompt(llm, args.pairs, args.tokens), second_turn(llm)]
+    tables.show(["Measure", "Result"], rows, text_columns=2)
 
 
 if __name__ == "__main__":

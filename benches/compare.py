@@ -23,6 +23,7 @@ import click
 import citric_rs
 import compare_report
 import peer_models
+import tables
 from citric_rs import LLM, _core
 from citric_rs.bench import measure
 from compare_report import EXACT, OURS
@@ -49,11 +50,20 @@ def _long_figures(rates: tuple[float, float]) -> Figures:
     return {"long prompt": rates[0], "long decode": rates[1]}
 
 
+def _our_decode(llm: LLM) -> Figures:
+    figures = {"decode": measure.decode(llm, DECODE_TOKENS)}
+    if llm.info.head == "sketch":
+        figures["sampled"] = measure.decode(llm, DECODE_TOKENS, **measure.SAMPLED)
+    return figures
+
+
+def _their_decode(peer: Peer, file: Path, flash: bool) -> Figures:
+    """`llama-bench` samples nothing, so a peer gets its sampling for free."""
+    return dict.fromkeys(("decode", "sampled"), peer.decode(file, flash, DECODE_TOKENS))
+
+
 MEASURES = {
-    "decode": Measure(
-        lambda llm: {"decode": measure.decode(llm, DECODE_TOKENS)},
-        lambda peer, file, flash: {"decode": peer.decode(file, flash, DECODE_TOKENS)},
-    ),
+    "decode": Measure(_our_decode, _their_decode),
     "prompt": Measure(
         lambda llm: {"prompt": measure.prompt(llm, PROMPT_TOKENS)},
         lambda peer, file, flash: {"prompt": peer.prompt(file, flash, PROMPT_TOKENS)},
@@ -169,7 +179,7 @@ def prepare(
     """Writes the random models and fills our cache. Real ones must be there, as MODEL.gguf."""
     for name in models:
         peer_models.prepare(gguf, name, _peers(llama, ik, threads))
-        _load(peer_models.our_model(gguf, name), OURS, threads).close()
+        _load(gguf, name, OURS, threads).close()
 
 
 @main.command()
@@ -222,8 +232,7 @@ def run(
                 heads = [OURS, EXACT] if test == "decode" else [OURS]
                 while is_due(record):
                     for head in set(heads) - set(loaded):
-                        model = peer_models.our_model(gguf, name)
-                        loaded[head] = stack.enter_context(_load(model, head, threads))
+                        loaded[head] = stack.enter_context(_load(gguf, name, head, threads))
                     ours = {head: loaded[head] for head in heads}
                     figures = Contest(MEASURES[test], record, files, ours).play_round()
                     click.echo(f"{name} {compare_report.round_line(figures)}", err=True)
@@ -236,9 +245,13 @@ def run(
         click.echo(f"{missing} rounds are still to run", err=True)
 
 
-def _load(model: Path, name: str, threads: int) -> LLM:
+def _load(folder: Path, name: str, engine: str, threads: int) -> LLM:
     llm = citric_rs.load(
-        model, head="exact" if name == EXACT else "sketch", threads=threads, prefix_cache=False
+        peer_models.our_model(folder, name),
+        head="exact" if engine == EXACT else "sketch",
+        sketch_candidates=peer_models.MODELS[name].shortlist,
+        threads=threads,
+        prefix_cache=False,
     )
     measure.warm_up(llm)
     return llm
@@ -246,7 +259,7 @@ def _load(model: Path, name: str, threads: int) -> LLM:
 
 def _open_results(output: Path, threads: int) -> dict[str, Any]:
     setup = {
-        "cpu": compare_report.cpu_name(),
+        "cpu": tables.cpu_name(),
         "isa": _core.cpu()["isa"],
         "threads": threads,
         "citric-rs": citric_rs.__version__,

@@ -1,8 +1,6 @@
 """The table and the chart of `compare.py`. Run it on a JSON file to make them again."""
 
 import json
-import platform
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import tables
 from peer_models import MODELS
 from peers import IK, LLAMA
 
@@ -17,6 +16,7 @@ OURS, EXACT, LIMIT = "citric-rs", "citric-rs, exact head", "memory limit"
 
 TITLES = {
     "decode": "Decode",
+    "sampled": "Decode at temperature 1",
     "prompt": "Prompt of 512",
     "streams": "32 streams",
     "long prompt": "Prompt of 4,064",
@@ -59,10 +59,7 @@ def results(data: Mapping[str, Any]) -> list[Result]:
 
 
 def table(data: Mapping[str, Any]) -> str:
-    lines = [
-        f"| Model | Measure | {OURS} | {IK} | {LLAMA} | Ratio | Range | Pairs |",
-        "|---|---|---:|---:|---:|---:|---:|---:|",
-    ]
+    rows = []
     for result in results(data):
         for engine in (OURS, EXACT) if result.figure == "decode" else (OURS,):
             title = TITLES[result.figure]
@@ -70,21 +67,55 @@ def table(data: Mapping[str, Any]) -> str:
                 title += ", exact head"
             elif result.figure == "decode":
                 share = median(rates[OURS] / rates[LIMIT] for rates in result.rounds)
-                title += f", sketch head ({share:.0%} of the {LIMIT})"
+                title += f" ({share:.0%} of the {LIMIT})"
             rates = (result.rate(name) for name in (engine, IK, LLAMA))
             ratios = result.ratios(engine)
-            lines.append(
-                f"| {MODELS[result.model].title} | {title} | "
-                + " | ".join("" if rate is None else f"{rate:.1f}" for rate in rates)
-                + f" | **{median(ratios):.2f}** | {min(ratios):.2f}–{max(ratios):.2f}"
-                + f" | {len(ratios)} |"
+            rows.append(
+                [
+                    MODELS[result.model].title,
+                    title,
+                    *("" if rate is None else f"{rate:.1f}" for rate in rates),
+                    f"**{median(ratios):.2f}**",
+                    f"{min(ratios):.2f}–{max(ratios):.2f}",
+                    len(ratios),
+                ]
             )
-    caption = (
-        "Median tokens a second on {cpu} ({isa}, {threads} threads). The ratio is the median of "
-        "paired ratios to the faster peer; a peer far behind the other runs in the first pair "
-        "only. The shapes have random weights, which show a sketch's speed but not its accuracy."
-    )
-    return "\n".join([*lines, "", caption.format_map(data["setup"])])
+    columns = ["Model", "Measure", OURS, IK, LLAMA, "Ratio", "Range", "Pairs"]
+    return tables.table(columns, rows, text_columns=2) + _caption(data)
+
+
+def summary(data: Mapping[str, Any]) -> str:
+    """The ratios alone, with a row for each model."""
+    found = {(result.model, result.figure): result for result in results(data)}
+    cells = [
+        ("decode", OURS),
+        ("sampled", OURS),
+        ("decode", EXACT),
+        ("prompt", OURS),
+        ("streams", OURS),
+    ]
+
+    def ratio(name: str, figure: str, engine: str) -> str:
+        result = found.get((name, figure))
+        return "" if result is None else f"{median(result.ratios(engine)):.1f}"
+
+    rows = [
+        [
+            model.title,
+            f"random; fixed shortlist of {model.shortlist:,}"
+            if model.shortlist
+            else "real; sketch",
+            *(ratio(name, *cell) for cell in cells),
+        ]
+        for name, model in MODELS.items()
+        if name in data["models"]
+    ]
+    columns = ["Model", "Weights; head", "Greedy", "Temperature 1", "Greedy, exact head"]
+    return tables.table([*columns, TITLES["prompt"], TITLES["streams"]], rows, 2) + _caption(data)
+
+
+def _caption(data: Mapping[str, Any]) -> str:
+    return "\n\nOn {cpu} ({isa}, {threads} threads).".format_map(data["setup"])
 
 
 def chart(data: Mapping[str, Any], path: Path) -> None:
@@ -118,6 +149,8 @@ def chart(data: Mapping[str, Any], path: Path) -> None:
 
 def write(data: Mapping[str, Any], json_path: Path) -> None:
     json_path.with_suffix(".md").write_text(table(data) + "\n", encoding="utf-8")
+    short = json_path.with_name(f"{json_path.stem}-summary.md")
+    short.write_text(summary(data) + "\n", encoding="utf-8")
     chart(data, json_path.with_suffix(".png"))
 
 
@@ -127,12 +160,6 @@ def round_line(figures: Mapping[str, Mapping[str, float]]) -> str:
         for engine, its in figures.items()
         for name, rate in its.items()
     )
-
-
-def cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
-    return name[1] if name else platform.machine()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import click
 import jsonschema
 
 import citric_rs
+import tables
 
 TOPICS = ["a city", "a novel", "a recipe", "a football match", "a laptop", "a bird", "an invoice"]
 KEYS = ["name", "title", "year", "price", "tags", "summary", "colour", "details", "rating", "code"]
@@ -69,11 +70,11 @@ def main(model: str, replies: int) -> None:
             _, free = timed(prompt, seed=seed, max_tokens=len(reply.token_ids), ignore_eos=True)
             pairs.append((bound, free))
             total += len(reply.token_ids)
-        click.echo(f"{replies} replies validate: {total} tokens, with the {llm.info.head} head")
     bound, free = map(sum, zip(*pairs, strict=True))
-    click.echo(
-        f"constrained {total / bound:.0f} tok/s, free {total / free:.0f}: {free / bound:.0%}; "
-        f"the median pair has {median(free / bound for bound, free in pairs):.0%}"
+    ratio = median(free / bound for bound, free in pairs)
+    tables.show(
+        ["Valid replies", "Constrained, tok/s", "Free, tok/s", "Median ratio"],
+        [[f"{len(pairs)} of {replies}", round(total / bound), round(total / free), ratio]],
     )
 
 

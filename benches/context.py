@@ -24,7 +24,10 @@ def resident_bytes(field: str) -> int:
 @click.option("--threads", default=2, show_default=True)
 def main(model: str, contexts: Sequence[int], threads: int) -> None:
     path = shapes.folder(model) if model in shapes.SHAPES else model
-    with citric_rs.load(path, head="sketch", threads=threads, prefix_cache=False) as llm:
+    shortlist = shapes.SHORTLIST if model in shapes.SHAPES else None
+    with citric_rs.load(
+        path, sketch_candidates=shortlist, threads=threads, prefix_cache=False
+    ) as llm:
         measure.warm_up(llm)
         click.echo(
             "| Context | Prompt, s | Prompt, tok/s | Decode, tok/s | KV, MB | Peak RSS, MB |"

@@ -19,13 +19,18 @@ class Model:
     types: Mapping[str, str] | None = None
     """For a random shape: the type that each peer runs it in. Otherwise all share one file."""
 
+    @property
+    def shortlist(self) -> int | None:
+        return shapes.SHORTLIST if self.types else None
+
 
 MODELS = {
+    "gemma-3-270m-Q4_K_M": Model("Gemma 3 270M, Q4_K_M"),
+    "SmolLM2-360M-Q4_0": Model("SmolLM2-360M, Q4_0"),
+    "SmolLM2-1.7B-Q4_K_M": Model("SmolLM2-1.7B, Q4_K_M"),
     "gemma3-1b-ternary": Model("Gemma 3 1B shape, ternary", {LLAMA: "Q2_0", IK: "IQ2_BN_R4"}),
     "bitnet-2b4t": Model("BitNet 2B4T shape, ternary", {LLAMA: "TQ2_0", IK: "IQ2_BN_R4"}),
     "gemma3-1b-q4": Model("Gemma 3 1B shape, 4-bit", {LLAMA: "Q4_0", IK: "Q4_0"}),
-    "SmolLM2-360M-Q4_0": Model("SmolLM2-360M, the same Q4_0 file"),
-    "SmolLM2-1.7B-Q4_K_M": Model("SmolLM2-1.7B, the same Q4_K_M file"),
 }
 
 

@@ -16,6 +16,7 @@ import click
 import numpy as np
 
 import citric_rs
+import tables
 
 CLIENTS = 32
 SAMPLING: dict[str, Any] = {"temperature": 0.7, "top_k": 40, "ignore_eos": True}
@@ -92,16 +93,18 @@ def throughput(model: str, pairs: int, tokens: int) -> None:
         for prompt, text in zip(prompts, texts, strict=True):
             if text != llm.generate(prompt, max_tokens=tokens, seed=seed, **SAMPLING).text:
                 raise click.ClickException("a client got another text than it would alone")
-    click.echo("llm.batch {:.0f} tok/s, server {:.0f} tok/s".format(*np.median(rates, axis=0)))
-    click.echo(
-        f"the median of {pairs} pairs: {median(served / batch for batch, served in rates):.0%}"
-    )
-    for name, seconds in (("first token", firsts), ("between tokens", gaps)):
-        click.echo(
-            "{}: median {:.0f} ms, 99th percentile {:.0f} ms".format(
-                name, *1e3 * np.percentile(seconds, [50, 99])
-            )
-        )
+    rate = median(served for _, served in rates)
+    share = median(served / batch for batch, served in rates)
+    rows = [
+        [
+            f"Throughput, the median of {pairs} pairs",
+            f"{rate:.0f} tok/s, {share:.0%} of `llm.batch`",
+        ]
+    ]
+    for name, seconds in (("First token", firsts), ("Between tokens", gaps)):
+        typical, worst = 1e3 * np.percentile(seconds, [50, 99])
+        rows.append([name, f"median {typical:.0f} ms, 99th percentile {worst:.0f} ms"])
+    tables.show(["Measure", "Result"], rows, text_columns=2)
 
 
 @main.command()
@@ -109,6 +112,7 @@ def throughput(model: str, pairs: int, tokens: int) -> None:
 @click.option("--requests", default=2000, show_default=True)
 def memory(model: str, requests: int) -> None:
     """The server's resident memory, while a third of its clients leave half way."""
+    megabytes = {}
 
     async def client(port: int, pid: int, numbers: Iterator[int]) -> None:
         for number in numbers:
@@ -119,7 +123,7 @@ def memory(model: str, requests: int) -> None:
                         break
             if number % (requests // 8) == 0:
                 resident = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-                click.echo(f"after {number} requests: {int(resident[0]) * 1024 / 1e6:.1f} MB")
+                megabytes[f"{number:,}"] = f"{int(resident[0]) * 1024 / 1e6:.1f}"
 
     async def clients(port: int, pid: int) -> None:
         numbers = iter(range(1, requests + 1))
@@ -127,6 +131,7 @@ def memory(model: str, requests: int) -> None:
 
     with serving(model) as (port, pid):
         asyncio.run(clients(port, pid))
+    tables.show(["Requests served", *megabytes], [["Resident, MB", *megabytes.values()]])
 
 
 if __name__ == "__main__":

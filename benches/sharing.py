@@ -9,6 +9,7 @@ from statistics import median
 import click
 
 import citric_rs
+import tables
 from citric_rs.bench import measure
 
 
@@ -36,7 +37,8 @@ def main(model: str, pairs: int, tokens: int) -> None:
 
     # The first pair loads the models.
     _, *ratios = (rate(2) / rate(1) for _ in range(pairs + 1))
-    click.echo(f"Two engines: {median(ratios):.0%} of one ({min(ratios):.0%} to {max(ratios):.0%})")
+    row = [f"{median(ratios):.0%}", f"{min(ratios):.0%} to {max(ratios):.0%}", pairs]
+    tables.show(["Two engines against one", "Range", "Pairs"], [row])
 
 
 if __name__ == "__main__":

@@ -16,9 +16,16 @@ from pathlib import Path
 from typing import Any
 
 import citric_rs
+import tables
 
 # The remaining categories of the file are the parts of MT-Bench.
-CATEGORIES = ("translation", "summarization", "qa", "math_reasoning", "rag")
+CATEGORIES = {
+    "translation": "Translation",
+    "summarization": "Summarisation",
+    "qa": "Questions",
+    "math_reasoning": "Maths",
+    "rag": "RAG",
+}
 
 Prompts = list[tuple[str, list[int]]]
 Row = dict[str, float]
@@ -29,7 +36,7 @@ def read_prompts(llm: citric_rs.LLM, path: Path, every: int, offset: int) -> Pro
     questions = defaultdict(list)
     for line in path.read_text(encoding="utf-8").splitlines():
         question = json.loads(line)
-        category = question["category"] if question["category"] in CATEGORIES else "mt_bench"
+        category = CATEGORIES.get(question["category"], "MT-Bench")
         questions[category].append(question["turns"][0])
     chosen = [
         (rank, category, text)
@@ -54,8 +61,8 @@ def lookup(tokens: Sequence[int], length: int, sizes: Sequence[int], latest: boo
 
 LOOKUPS = {
     "Citric's lookup": partial(lookup, sizes=(3, 2), latest=True),
-    "lookup, first match": partial(lookup, sizes=(3, 2, 1), latest=False),
-    "lookup, latest match": partial(lookup, sizes=(3, 2, 1), latest=True),
+    "First match": partial(lookup, sizes=(3, 2, 1), latest=False),
+    "Latest match": partial(lookup, sizes=(3, 2, 1), latest=True),
 }
 
 
@@ -93,22 +100,17 @@ def by_category(prompts: Prompts, rows: list[Row]) -> dict[str, list[Row]]:
     groups = defaultdict(list)
     for (category, _), row in zip(prompts, rows, strict=True):
         groups[category].append(row)
-    return {**groups, "overall": rows}
+    return {**groups, "Overall": rows}
 
 
 def ratio(rows: list[Row], numerator: str, denominator: str) -> float:
     return sum(row[numerator] for row in rows) / sum(row[denominator] for row in rows)
 
 
-def print_row(*cells: object) -> None:
-    texts = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
-    print("|", " | ".join(texts), "|")
-
-
 def steps(llm: citric_rs.LLM, prompts: Prompts, args: argparse.Namespace) -> None:
     def measure(prompt: list[int]) -> Row:
         reply, stats = generate(llm, prompt, args.max_tokens, args.draft)
-        row = {"tokens": len(reply), "ours": stats["steps"]}
+        row = {"tokens": len(reply), "Ours": stats["steps"]}
         for name, draft in LOOKUPS.items():
             row[name] = count_steps(prompt, reply, partial(draft, length=args.draft))
         return row
@@ -116,19 +118,19 @@ def steps(llm: citric_rs.LLM, prompts: Prompts, args: argparse.Namespace) -> Non
     # Nothing is timed here, and a few requests at once finish sooner.
     with ThreadPoolExecutor(4) as executor:
         measured = list(executor.map(measure, (prompt for _, prompt in prompts)))
-    print_row("category", *LOOKUPS, "ours")
-    for category, rows in by_category(prompts, measured).items():
-        rates = (ratio(rows, "tokens", name) for name in [*LOOKUPS, "ours"])
-        print_row(category, *rates)
+    names = [*LOOKUPS, "Ours"]
+    groups = by_category(prompts, measured).items()
+    rows = [[title, *(ratio(rows, "tokens", name) for name in names)] for title, rows in groups]
+    tables.show(["Category", *names], rows)
 
 
 def speed(llm: citric_rs.LLM, prompts: Prompts, args: argparse.Namespace) -> None:
     """A request without drafts teaches the drafter nothing, so either may come first."""
     measured = []
-    turns: Counter[str] = Counter()
+    seen: Counter[str] = Counter()
     for category, prompt in prompts:
-        turns[category] += 1
-        order = [0, None] if turns[category] % 2 else [None, 0]
+        seen[category] += 1
+        order = [0, None] if seen[category] % 2 else [None, 0]
         runs = {draft: generate(llm, prompt, args.max_tokens, draft) for draft in order}
         (expected, plain), (reply, auto) = runs[0], runs[None]
         if reply != expected:
@@ -136,11 +138,13 @@ def speed(llm: citric_rs.LLM, prompts: Prompts, args: argparse.Namespace) -> Non
         seconds = {"plain": plain["decode_seconds"], "auto": auto["decode_seconds"]}
         measured.append({"tokens": len(reply) - 1} | seconds)
 
-    print_row("category", "plain tok/s", "auto tok/s", "speed-up", "median of the prompts")
-    for category, rows in by_category(prompts, measured).items():
+    lines = []
+    for title, rows in by_category(prompts, measured).items():
         rates = ratio(rows, "tokens", "plain"), ratio(rows, "tokens", "auto")
         median = statistics.median(row["plain"] / row["auto"] for row in rows if row["tokens"])
-        print_row(category, *map(round, rates), ratio(rows, "plain", "auto"), median)
+        lines.append([title, *map(round, rates), ratio(rows, "plain", "auto"), median])
+    columns = ["Category", "Plain, tok/s", "Auto, tok/s", "Speed-up", "Median of the prompts"]
+    tables.show(columns, lines)
 
 
 def main() -> None:

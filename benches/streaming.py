@@ -10,6 +10,7 @@ from statistics import median
 import click
 
 import citric_rs
+import tables
 from citric_rs.bench import measure
 from citric_rs.sources import hub
 from citric_rs.support import environment
@@ -29,10 +30,11 @@ def main(model: str, pairs: int, tokens: int, threads: int) -> None:
         citric_rs.load(path, head="sketch", threads=threads, prefix_cache=False) as llm,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as loop,
     ):
+        prompt = measure.shortest_prompt(llm)
 
         def rust() -> float:
             assert loop.stdin is not None and loop.stdout is not None
-            print(file=loop.stdin, flush=True)
+            print(*prompt, file=loop.stdin, flush=True)
             return float(loop.stdout.readline())
 
         # The first pair only warms up.
@@ -40,8 +42,8 @@ def main(model: str, pairs: int, tokens: int, threads: int) -> None:
 
     bare, streamed = zip(*rates, strict=True)
     cost = median(1 - python / rust for rust, python in rates)
-    click.echo(f"Rust loop: {median(bare):.1f} tok/s; Python stream: {median(streamed):.1f} tok/s")
-    click.echo(f"Cost of streaming text: {cost:.1%}, the median of {pairs} pairs")
+    row = [round(median(bare)), round(median(streamed)), f"{cost:.1%}", pairs]
+    tables.show(["Rust loop, tok/s", "Python stream, tok/s", "Median cost", "Pairs"], [row], 0)
 
 
 if __name__ == "__main__":

@@ -33,9 +33,14 @@ def test_check_passes_on_a_real_model(citric, smollm, smollm_135m):
     result = json.loads(citric("check", smollm_135m, "--json").stdout)
     assert result["perplexity"] == pytest.approx(np.exp(-smollm.score(texts.PARAGRAPH).mean()))
     assert 10 < result["perplexity"] < 60
-    assert result["sketch"]["positions"] > result["tokens"] > 91
+    assert result["sketch"]["positions"] > 24 * len(texts.OPENINGS) > result["tokens"] > 91
     assert result["kernels"]
     assert result["ok"]
+
+
+def test_check_fails_on_a_shortlist_that_is_too_short(citric, smollm_135m, monkeypatch):
+    monkeypatch.setattr(_core, "check_kernels", list)
+    assert "sketch head" in citric("check", smollm_135m, "--sketch-candidates", 2, status=1).stderr
 
 
 def test_check_fails_on_a_wrong_kernel(citric, model, monkeypatch):

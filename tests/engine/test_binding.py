@@ -52,7 +52,7 @@ def test_the_stub_declares_exactly_what_the_module_has():
         assert_same_signature(function, getattr(_core, name))
     for name, node in classes.items():
         compiled, methods = getattr(_core, name), declared(ast.FunctionDef, node.body)
-        assert public(dir(compiled)) == public(methods)
+        assert public(dir(compiled)) == public(methods) | keys_of(name)
         for method in methods.values():
             if method.name == "__new__":
                 assert_same_signature(method, compiled)
@@ -74,6 +74,7 @@ def test_the_dictionaries_have_the_stubs_keys(load, tiny_folder):
         "Stats": engine.submit([5]).stats(),
         "Usage": engine.usage(),
         "HeadComparison": engine.compare_heads([5]),
+        "SketchWork": engine.compare_heads([5])["work"][0],
     }
     assert {name: set(value) for name, value in found.items()} == {
         name: keys_of(name) for name, node in declared(ast.ClassDef).items() if node.bases

@@ -2,17 +2,23 @@
 
 import fcntl
 import os
+import shutil
 import subprocess
 import sys
 import time
+from datetime import datetime
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors
 
 import citric_rs
+import scripted
+import tiny_gguf
 import tiny_models
 from citric_rs import ModelError, _core
+from citric_rs.chat import prompt
 
 IDS = tiny_models.tokens(10)
 
@@ -161,3 +167,49 @@ def test_an_unwritable_folder_is_named_with_the_way_out(model, cache):
     cache.write_text("a file stands in the way, even for root")
     with pytest.raises(ModelError, match=f"{cache}.*CITRIC_CACHE"):
         citric_rs.load(model)
+
+
+@pytest.mark.parametrize("head", ["exact", "sketch"])
+def test_a_gguf_file_loads_without_a_cache(head, cache, tmp_path):
+    file = tmp_path / "floats.gguf"
+    tiny_gguf.from_tiny(tiny_models.shared_build("llama"), "llama").save(file)
+    cache.write_text("a file stands in the way, even for root")
+    with citric_rs.load(file, head=head) as llm:
+        assert llm.info.head == head
+        uncached = llm.logits(IDS)
+    cache.unlink()
+    np.testing.assert_array_equal(uncached, logits(file))
+
+
+def test_a_changed_model_replaces_its_sketch(model, cache):
+    def sketch_after_loading():
+        citric_rs.load(model, head="sketch").close()
+        (path,) = cache.glob("*sketch*.safetensors")
+        return path.stat().st_ino
+
+    first = sketch_after_loading()
+    assert sketch_after_loading() == first
+    time.sleep(0.02)
+    (model / "model.safetensors").chmod(0o400)
+    assert sketch_after_loading() != first
+
+
+def test_packing_depends_on_the_template_and_not_on_the_day(cache, tmp_path, monkeypatch):
+    sizes = {"vocab_size": len(scripted.TOKENS), "num_hidden_layers": 1}
+    model = tiny_models.build("llama", **sizes).save(tmp_path / "dated")
+    scripted.backend().save(str(model / "tokenizer.json"))
+    template = model / "chat_template.jinja"
+    template.write_text("{{ messages[0].content }} {{ strftime_now('%d %B %Y') }}")
+
+    def packed_on(day):
+        calendar = SimpleNamespace(now=lambda: datetime(2030, 7, day))
+        monkeypatch.setattr(prompt, "datetime", calendar)
+        shutil.rmtree(cache, ignore_errors=True)
+        logits(model)
+        return packed_file(cache).read_bytes()
+
+    packed = packed_on(1)
+    assert packed_on(28) == packed
+    before = logits(model)
+    template.write_text("{{ messages[0].content | upper }}")
+    assert not np.array_equal(logits(model), before)

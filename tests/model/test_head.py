@@ -7,6 +7,7 @@ import pytest
 
 import citric_rs
 import tiny_models
+from citric_rs.bench import heads
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +33,44 @@ def test_the_sketch_picks_the_exact_heads_tokens(smollm):
     ids = smollm.tokenize(inspect.getsource(textwrap))[:2000]
     found = smollm.engine.compare_heads(ids)
     assert found["positions"] == 2000
-    assert found["greedy_misses"] <= 1
-    assert found["sampled_misses"] <= 2
+    assert [found[way] for way in heads.MISSES] == [0] * 4
+    # It did so itself, and from a small part of the vocabulary.
+    for work in found["work"][:3]:
+        assert work["fallback_positions"] < 20
+        assert work["refined_rows"] < 2000 * smollm.info.vocab_size / 10
+
+
+def test_stats_count_the_sketchs_work_at_any_top_k(smollm):
+    for params in ({"top_k": 0}, {"top_k": 500, "min_p": 0.01, "presence_penalty": 1.0}):
+        params |= {"temperature": 1.0, "seed": 1, "max_tokens": 16, "ignore_eos": True}
+        reply, exact = (smollm.generate("Once", logprobs=it, **params) for it in (None, 0))
+        assert reply.token_ids == exact.token_ids
+        assert reply.stats.refined_rows > reply.stats.rescored_rows >= 16
+        assert reply.stats.fallback_positions == exact.stats.refined_rows == 0
+
+
+def test_a_fixed_shortlist_has_its_size_and_its_risk(unsketchable):
+    ids = list(range(100, 160))
+    with citric_rs.load(unsketchable, sketch_candidates=16) as llm:
+        found = llm.engine.compare_heads(ids)
+    assert found["work"][0]["refined_rows"] == 16 * len(ids)
+    assert found["greedy_misses"] > 0
+
+
+def test_a_sketch_that_fits_nothing_still_gives_the_exact_heads_tokens(unsketchable):
+    with citric_rs.load(unsketchable, head="sketch") as llm:
+        found = llm.engine.compare_heads(list(range(100, 160)))
+    assert [found[way] for way in heads.MISSES] == [0] * 4
+
+
+def test_a_soft_cap_keeps_the_bounds_true(tmp_path):
+    tiny = tiny_models.build(
+        "gemma4", vocab_size=8192, vocab_size_per_layer_input=8192, final_logit_softcapping=3.0
+    )
+    with citric_rs.load(tiny.save(tmp_path), head="sketch") as llm:
+        found = llm.engine.compare_heads(tiny_models.tokens(60))
+    assert [found[way] for way in heads.MISSES] == [0] * 4
+    assert found["work"][0]["fallback_positions"] < 10
 
 
 def test_a_small_vocabulary_gets_the_exact_head(tmp_path):

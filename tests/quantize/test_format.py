@@ -48,10 +48,11 @@ def write(tmp_path):
         del tensors[f"{stem}.weight"]
         tensors |= {f"{stem}.{end}": array for end, array in parts.items()}
 
-    def write(changes=(), version=1):
-        data = safetensors.numpy.save(tensors | dict(changes))
+    def write(changes=(), version=1, **config):
+        changed = tensors | dict(changes)
+        data = safetensors.numpy.save({name: it for name, it in changed.items() if it is not None})
         (tmp_path / "all.safetensors").write_bytes(data)
-        (tmp_path / "config.json").write_text(json.dumps(model.config))
+        (tmp_path / "config.json").write_text(json.dumps(model.config | config))
         manifest = {"version": version, "crc32": {"all.safetensors": zlib.crc32(data)}}
         (tmp_path / "citric.json").write_text(json.dumps(manifest))
         return tmp_path, model.oracle
@@ -70,6 +71,20 @@ def test_version_1_opens_with_its_values(isa, weights, limit, write, monkeypatch
             tiny_models.relative_error(llm.logits(IDS), tiny_models.oracle_logits(oracle, IDS))
             < limit
         )
+
+
+@pytest.mark.parametrize("head", ["exact", "sketch"])
+def test_a_ternary_head_gets_its_input_map(head, write):
+    dense, parts = ternary(np.random.default_rng(1), tiny_models.VOCAB, 96, [64])
+    changes = {f"lm_head.{end}": array for end, array in parts.items()}
+    folder, oracle = write(changes | {"lm_head.weight": None}, tie_word_embeddings=False)
+    oracle.lm_head.weight = torch.nn.Parameter(torch.tensor(dense).float())
+    with citric_rs.load(folder, head=head, sketch_candidates=64) as llm:
+        logits = llm.logits(IDS)
+        chosen = llm.generate(IDS, temperature=0, max_tokens=1, ignore_eos=True)
+    assert tiny_models.relative_error(logits, tiny_models.oracle_logits(oracle, IDS)) < 0.1
+    assert chosen.token_ids == [logits[-1].argmax()]
+    assert chosen.stats.fallback_positions == 0
 
 
 def test_a_later_version_asks_for_an_upgrade(write):

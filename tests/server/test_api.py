@@ -211,6 +211,17 @@ def test_models_health_and_metrics(serve, saying):
     } <= set(lines)
 
 
+def test_the_default_request_gets_the_sketch_and_metrics_count_its_rows(serve, smollm):
+    served = serve(smollm)
+    served.client.chat.completions.create(**ASK, max_tokens=5, seed=0)
+    lines = served.http.get("/metrics").text.splitlines()
+    counts = dict(line.split() for line in lines if line.startswith(("citric_re", "citric_fall")))
+    assert (
+        float(counts["citric_refined_rows_total"]) > float(counts["citric_rescored_rows_total"]) > 0
+    )
+    assert counts["citric_fallback_positions_total"] == "0.0"
+
+
 def test_lm_eval_scores_a_task_through_the_server(serve, smollm, smollm_135m, shared):
     def likelihoods(model):
         report = lm_eval.evaluate(

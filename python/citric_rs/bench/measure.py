@@ -1,7 +1,7 @@
-"""Tokens a second by the wall clock, greedy and without drafts.
+"""Tokens a second by the wall clock, without drafts, and greedy unless they say otherwise.
 
 Load the model with `prefix_cache=False`, or a repeated run will skip its prompt. The decode
-measurements start from one-token prompts, so every step is a decode step, as in `llama-bench`.
+measurements start from a token or two, so every step is a decode step, as in `llama-bench`.
 """
 
 import random
@@ -11,16 +11,24 @@ from typing import Any
 from citric_rs import LLM, RequestError
 
 PLAIN: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "speculate": 0}
+SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_k": 0}
+"""What a client of the server gets by default: temperature 1, over the whole vocabulary."""
 
 
 def random_ids(llm: LLM, count: int) -> list[int]:
     return random.Random(count).choices(range(llm.info.vocab_size), k=count)
 
 
-def decode(llm: LLM, tokens: int) -> float:
+def shortest_prompt(llm: LLM) -> list[int]:
+    """The sketch's work depends on the text, so a real model is set to write English."""
+    return llm.prompt_ids("The") if llm.has_tokenizer else random_ids(llm, 1)
+
+
+def decode(llm: LLM, tokens: int, **params: Any) -> float:
     """One stream, read chunk by chunk."""
+    ids = shortest_prompt(llm)
     start = time.perf_counter()
-    chunks = llm.stream(random_ids(llm, 1), max_tokens=tokens, **PLAIN)
+    chunks = llm.stream(ids, max_tokens=tokens, **(PLAIN | params))
     return sum(len(chunk.token_ids) for chunk in chunks) / (time.perf_counter() - start)
 
 

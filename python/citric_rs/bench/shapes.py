@@ -108,6 +108,11 @@ SHAPES = {
 }
 
 
+SHORTLIST = 4096
+"""Random weights give flat logits, among which no bound can rule a token out. So shapes are timed
+with this `sketch_candidates`, which is more than real Gemma 3 refines on average in 27 scripts."""
+
+
 def folder(name: str) -> Path:
     """The model of one of `SHAPES`, written into the cache on first use."""
     target = environment.cache_dir() / "shapes" / name

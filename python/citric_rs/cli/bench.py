@@ -55,9 +55,12 @@ def bench(
     if shape is not None:
         if choice.name is not None:
             raise click.UsageError("give a model or --shape, not both")
-        report.note("[citric] random weights show the sketch head's speed, but not its accuracy")
-        # Left to itself, the model would find the sketch of random weights unfit.
-        choice = ModelChoice(str(shapes.folder(shape)), {"head": "sketch"} | choice.options)
+        options = {"sketch_candidates": shapes.SHORTLIST} | choice.options
+        choice = ModelChoice(str(shapes.folder(shape)), options)
+        report.note(
+            f"[citric] random weights are timed with a fixed shortlist of "
+            f"{options['sketch_candidates']:,} tokens; they show no accuracy"
+        )
 
     with choice.load(prefix_cache=False) as llm:
         limits = _core.limits(llm.info.threads)

@@ -5,13 +5,14 @@ from typing import Any
 import click
 
 from citric_rs import LLM, _core
-from citric_rs.bench.texts import PARAGRAPH
+from citric_rs.bench import heads, measure
+from citric_rs.bench.texts import OPENINGS, PARAGRAPH
 from citric_rs.cli import report
 from citric_rs.cli.options import ModelChoice, json_option, model_options
 
-# A sound sketch misses about once in thousands; this share means that it does not fit the model.
-_MOST_SKETCH_MISSES = 0.02
-_SAMPLED_TOKENS = 128
+# A bound fails once in millions of times, so a second miss is no accident.
+_MOST_SKETCH_MISSES = 1
+_TOKENS_PER_SCRIPT = 24
 _MATRIX_TOLERANCE = 1e-3
 
 
@@ -22,7 +23,7 @@ _MATRIX_TOLERANCE = 1e-3
 def check(choice: ModelChoice, name: str | None, as_json: bool) -> None:
     """Prints the perplexity on a built-in paragraph, compares each kernel that this CPU can run
     with the plain reference, each packed matrix with dense maths, and the sketch head with the
-    exact one.
+    exact one on text in 27 scripts.
     """
     run_checks(choice.with_argument(name), as_json=as_json)
 
@@ -37,8 +38,8 @@ def run_checks(choice: ModelChoice, *, as_json: bool) -> None:
     result["matrices"] = choice.source().weights.check_matrices(choice.options.get("threads"))
     failures += [it["name"] for it in result["matrices"] if it["error"] > _MATRIX_TOLERANCE]
     sketch = result["sketch"]
-    if sketch and sketch["greedy_misses"] > _MOST_SKETCH_MISSES * sketch["positions"]:
-        failures.append("the sketch head (use --head exact)")
+    if sketch and max(sketch[way] for way in heads.MISSES) > _MOST_SKETCH_MISSES:
+        failures.append("the sketch head (use --head exact, or leave out --sketch-candidates)")
     result["ok"] = not failures
 
     if as_json:
@@ -53,16 +54,22 @@ def _check_model(llm: LLM) -> dict[str, Any]:
     room = llm.info.context
     ids = llm.prompt_ids(PARAGRAPH)[:room] if llm.has_tokenizer else [0]
     perplexity = report.perplexity(llm, ids) if len(ids) > 1 else None
-    sampled: list[int] = []
-    if llm.info.head == "sketch" and len(ids) < room:
-        sampled = llm.generate(ids, max_tokens=_SAMPLED_TOKENS, seed=0, ignore_eos=True).token_ids
     return {
         "perplexity": perplexity,
         "tokens": len(ids) - 1,
         "head": llm.info.head,
         "head_reason": llm.info.head_reason,
-        "sketch": report.compare_heads(llm, ids + sampled),
+        "sketch": heads.compare(llm, _texts(llm)) if llm.info.head == "sketch" else None,
     }
+
+
+def _texts(llm: LLM) -> list[list[int]]:
+    """None of them is among those that the sketch is built from."""
+    texts = [measure.random_ids(llm, 4 * _TOKENS_PER_SCRIPT)]
+    if llm.has_tokenizer:
+        texts.append(llm.prompt_ids(PARAGRAPH))
+        texts += heads.continued(llm, list(OPENINGS.values()), _TOKENS_PER_SCRIPT)
+    return texts
 
 
 def _print(result: dict[str, Any]) -> None:

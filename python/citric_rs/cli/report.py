@@ -84,7 +84,8 @@ def sketch_line(comparison: Mapping[str, Any] | None) -> str:
         return "sketch head: not in use"
     return (
         "sketch head: another token than the exact head's at {greedy_misses} of {positions} "
-        "positions when greedy, and {sampled_misses} when sampling"
+        "positions when greedy, and {sampled_misses} when sampling; {full_misses} at temperature "
+        "1 without top_k, and {nucleus_misses} with top_p"
     ).format_map(comparison)
 
 

@@ -1,10 +1,10 @@
 //! Times decoding with no Python in the way.
 //!
 //! ```sh
-//! echo | cargo run --release --example decode -- MODEL CACHE_DIR THREADS TOKENS
+//! echo 1 | cargo run --release --example decode -- MODEL CACHE_DIR THREADS TOKENS
 //! ```
 //!
-//! For each line of input it decodes TOKENS greedy tokens from a prompt of one, with the sketch
+//! Each line of input is a prompt of token ids. It decodes TOKENS greedy tokens, with the sketch
 //! head and no drafts, and prints the tokens a second. So a caller can interleave its own runs.
 
 use std::error::Error;
@@ -43,9 +43,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         Engine::load(&checkpoint, &options, &settings, &|_, _, _| ControlFlow::Continue(()))?;
 
     for line in std::io::stdin().lines() {
-        line?;
+        let prompt = line?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
         let began = Instant::now();
-        let reply = engine.submit(vec![1], params.clone())?.result()?;
+        let reply = engine.submit(prompt, params.clone())?.result()?;
         println!("{:.2}", reply.tokens.len() as f64 / began.elapsed().as_secs_f64());
     }
     Ok(())

@@ -160,8 +160,9 @@ impl<'a> Search<'a> {
 
     fn afford(&self, refined: usize, rescored: usize) -> Result<(), NeedsExactHead> {
         let Work { refined_rows, rescored_rows, .. } = *self.work;
-        let cost = self.scanned.sketch.costs.of(refined_rows + refined, rescored_rows + rescored);
-        if cost <= 1.0 { Ok(()) } else { Err(NeedsExactHead) }
+        let Sketch { costs, shortlist } = self.scanned.sketch;
+        let cost = costs.of(refined_rows + refined, rescored_rows + rescored);
+        if cost <= 1.0 || shortlist.is_some() { Ok(()) } else { Err(NeedsExactHead) }
     }
 
     fn refine(&mut self, mut tokens: Vec<Candidate>) {
