@@ -42,7 +42,7 @@ pub fn build_sketch(
 
     states.keep(&Vec::from_iter(held_out.iter().map(|&state| state..state + 1)));
     let check = Check::run(&mut SketchHead::new(&*bytes, head, team)?, head, &states, team);
-    Stored::set_check(&mut bytes, check);
+    Stored::set_checked_cost(&mut bytes, check.cost);
     report(progress, STAGE, stored.vocab, stored.vocab)?;
     Ok(bytes)
 }
@@ -68,7 +68,7 @@ fn encode_rows(
             *outcome = records.try_for_each(|(index, record)| {
                 let mut row = head.row(*first + index)?;
                 let coefficients = basis.split_row(isa, &mut row, spare);
-                record::encode(isa, (coefficients, &row), record, (band, index));
+                record::encode(isa, coefficients, &row, record, band, index);
                 Ok::<_, Error>(())
             });
         });

@@ -21,6 +21,7 @@ mod states;
 mod stored;
 
 pub(crate) use build::build_sketch;
+pub(crate) use check::Check;
 pub(crate) use exact::ExactHead;
 pub(crate) use sketch::SketchHead;
 pub use sketch::{Costs, Rescorer};

@@ -53,9 +53,11 @@ pub fn record_bytes(width: usize) -> usize {
 /// Rounds a split row into its zeroed `record`, and into row `index` of a band of signs.
 pub fn encode(
     isa: Isa,
-    (coefficients, rest): ([f32; DIRECTIONS], &[f32]),
+    coefficients: [f32; DIRECTIONS],
+    rest: &[f32],
     record: &mut [u8],
-    (band, index): (&mut [u8], usize),
+    band: &mut [u8],
+    index: usize,
 ) {
     let (width, squares) = (rest.len() as f32, isa.dot(rest, rest));
     // The scale of `levels`, and their squared length at that scale.

@@ -9,7 +9,6 @@ use citric_kernels::{Floats, Inputs, Rounding};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
 use super::basis::{Basis, DIRECTIONS};
-use super::check::Check;
 use super::record::{Header, Query, record_bytes};
 use super::stored::Stored;
 use super::{Candidate, ExactHead};
@@ -137,8 +136,8 @@ impl<B: Deref<Target = [u8]> + Sync> SketchHead<B> {
         })
     }
 
-    pub fn check(&self) -> Check {
-        Stored::check(&self.stored)
+    pub fn checked_cost(&self) -> f32 {
+        Stored::checked_cost(&self.stored)
     }
 
     pub fn costs(&self) -> Costs {

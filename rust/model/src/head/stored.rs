@@ -4,13 +4,12 @@
 //! records   [vocab]    each row's coefficients, variances and four-bit codes
 //! signs     bands      each row's signs, and their scale
 //! basis     f32        mean, balance, directions, spreads
-//! check     f32        what the sketch cost on states that it was not fitted to
+//! cost      f32        what the sketch cost on states that it was not fitted to
 //! ```
 
 use citric_kernels::signs::{self, BAND};
 
 use super::basis::{Basis, DIRECTIONS};
-use super::check::Check;
 use super::record::record_bytes;
 
 /// It must change whenever the format does, or the way that a sketch is built.
@@ -54,11 +53,11 @@ impl Stored {
         Basis::new(lengths.map(|len| floats.by_ref().take(len).collect()))
     }
 
-    pub fn check(bytes: &[u8]) -> Check {
-        Check { cost: f32::from_ne_bytes(*bytes.last_chunk().expect("the check comes last")) }
+    pub fn checked_cost(bytes: &[u8]) -> f32 {
+        f32::from_ne_bytes(*bytes.last_chunk().expect("the cost comes last"))
     }
 
-    pub fn set_check(bytes: &mut [u8], check: Check) {
-        *bytes.last_chunk_mut().expect("the check comes last") = check.cost.to_ne_bytes();
+    pub fn set_checked_cost(bytes: &mut [u8], cost: f32) {
+        *bytes.last_chunk_mut().expect("the cost comes last") = cost.to_ne_bytes();
     }
 }

@@ -57,7 +57,7 @@ impl Model {
                 let sketch = SketchHead::new(stored, &exact, team)?;
                 let is_wanted =
                     options.head == HeadChoice::Sketch || options.sketch_candidates.is_some();
-                let check = sketch.check();
+                let check = head::Check { cost: sketch.checked_cost() };
                 ((is_wanted || check.passed()).then_some(sketch), check.to_string())
             }
         };
