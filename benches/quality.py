@@ -5,7 +5,7 @@
     quality.py report results.json
 
 Each MODEL runs through the kernels with the exact head, and is compared with BASE in floats.
-`measure` adds to the JSON file, and `report` prints its table and draws its plot beside it.
+`measure` adds to the JSON file, and `report` writes its table and its plot beside it.
 """
 
 import json
@@ -92,16 +92,16 @@ def report(file: Path) -> None:
     results = json.loads(file.read_text())
     canvas = Figure(figsize=(11, 4.6), layout="constrained")
     by_bits, by_speed = canvas.subplots(1, 2, sharey=True)
-    click.echo(
-        "| Model | Weights | Bits | WikiText-2 | Ratio | C4 | Ratio | KL | Same top | Decode |"
-    )
-    click.echo("|---|---|" + "---:|" * 8)
+    lines = [
+        "| Model | Weights | Bits | WikiText-2 | Ratio | C4 | Ratio | KL | Same top | Decode |",
+        "|---|---|" + "---:|" * 8,
+    ]
     for colour, (base, models) in enumerate(results.items()):
         name, floats = (
             base.removesuffix("-Instruct"),
             {text: models[FLOATS][text]["perplexity"] for text in TEXTS},
         )
-        click.echo(
+        lines.append(
             f"| {name} | {FLOATS} | 16 | "
             + " | | ".join(f"{it:.2f}" for it in floats.values())
             + " | | | | |"
@@ -113,7 +113,7 @@ def report(file: Path) -> None:
                 f"{found[text]['perplexity']:.2f} | {ratios[text]:.3f}" for text in TEXTS
             )
             wiki, decode = found[TEXTS[0]], found.get("decode")
-            click.echo(
+            lines.append(
                 f"| | {label} | {found['bits']:.2f} | {cells} | {wiki['kl']:.3f} "
                 f"| {wiki['top_agreement']:.1%} | {round(decode) if decode else ''} |"
             )
@@ -142,6 +142,7 @@ def report(file: Path) -> None:
         panel.margins(x=0.25)
         panel.spines[["top", "right"]].set_visible(False)
     by_bits.legend(frameon=False, loc="lower left")
+    file.with_suffix(".md").write_text("\n".join(lines) + "\n", encoding="utf-8")
     canvas.savefig(file.with_suffix(".png"), dpi=110)
 
 
