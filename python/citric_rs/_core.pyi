@@ -20,6 +20,7 @@ class Config(TypedDict):
     vocab_size: int
     context: int
     bos_token: int | None
+    needs_bos: bool
     stop_tokens: list[int]
 
 @type_check_only

@@ -58,8 +58,7 @@ class Source:
             raise ModelError(f"pre_tokenizer is for GGUF files, and {self.path} is not one")
         else:
             config = self.weights.config()
-            # Gemma needs BOS, although some of its tokenizer files do not add it.
-            bos = config["bos_token"] if config["architecture"].startswith("gemma") else None
+            bos = config["bos_token"] if config["needs_bos"] else None
             found = tokenizer.from_folder(self.folder, bos=bos, vocab_size=config["vocab_size"])
         if found is None:
             return None, None

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use citric_pool::{Team, platform};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::model::layout::{self, Layout, Projections};
+use crate::model::layout::{Layout, Projections};
 use crate::read::source::{Entries, Entry, MappedFile, Source};
-use crate::read::{converted, gguf, hf, safetensors};
+use crate::read::{checks, converted, gguf, hf, safetensors};
 use crate::{Config, Error, Form, Layer, Metadata, Result, Role, Tensor, Weights, bind};
 
 /// The weights in a folder, best first.
@@ -84,7 +84,7 @@ impl Checkpoint {
             files.push(lay_over(&mut entries, overlay)?);
             place ^= xxh3_64(overlay.as_os_str().as_encoded_bytes());
         }
-        layout::finish(&mut config)?;
+        crate::read::config::finish(&mut config)?;
         let (stored, parameters) = bind::bind(entries.clone(), &config, &layout)?;
 
         let mut state = format!("{place} {config:?} {:?}", layout.projections);
@@ -128,7 +128,7 @@ impl Checkpoint {
             let rows = entry.shape.iter().rev().nth(1).copied().unwrap_or(1);
             // Nothing has checked the tensors that the model does not use.
             let is_sound = (1..=entry.bytes.len()).contains(&rows.checked_mul(cols)?);
-            bind::checked(name, is_sound.then(|| entry.clone())?, &[rows, cols]).ok()
+            checks::checked(name, is_sound.then(|| entry.clone())?, &[rows, cols]).ok()
         };
         is_plain.then(|| self.entries.iter().map(tensor).collect())?
     }
@@ -169,7 +169,7 @@ impl Checkpoint {
 
     /// Whether the down projections and those of the per-layer inputs lose too much at 4 bits.
     pub fn has_sensitive_outputs(&self) -> bool {
-        self.layout.parts.sensitive_outputs
+        self.layout.features.sensitive_outputs
     }
 
     /// Reads through each file that has a checksum.

@@ -54,13 +54,6 @@ impl Error {
         Self::Unsupported { what: what.into(), way_out: way_out.into() }
     }
 
-    pub(crate) fn unknown_architecture(name: &str) -> Self {
-        Self::unsupported(
-            format!("the architecture `{name}`"),
-            "the supported ones are llama, mistral, qwen2, qwen3, bitnet, gemma3 and gemma4, without experts",
-        )
-    }
-
     pub fn not_finite(name: &str) -> Self {
         Self::BadValues { name: name.into(), found: "NaN, infinite or absurdly large values" }
     }

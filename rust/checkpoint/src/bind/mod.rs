@@ -8,6 +8,7 @@ use citric_formats::InputMap;
 
 use crate::bind::forms::FormReader;
 use crate::model::layout::{Layout, Projections};
+use crate::read::checks::{checked, finite_values};
 use crate::read::source::{Entries, Entry};
 use crate::tensor::encoding::Encoding;
 use crate::tensor::form::Form;
@@ -87,19 +88,19 @@ impl Binder<'_> {
     }
 
     fn layer(&mut self, prefix: &str, layer: &LayerConfig) -> Result<Layer<Tensor>> {
-        let Layout { names, parts, .. } = self.layout;
+        let Layout { names, features, .. } = self.layout;
         let per_layer_size = self.config.per_layer_input_size;
         let scalar = format!("{prefix}{}", names.scalar);
         Ok(Layer {
             mixer: Mixer::Attention(self.attention(prefix, layer)?),
             ffn: Ffn::Mlp(self.mlp(prefix, layer.mlp_size)?),
             per_layer: per_layer_size.map(|size| self.per_layer_gate(prefix, size)).transpose()?,
-            scalar: parts.layer_scalar.then(|| self.scalar(&scalar)).transpose()?,
+            scalar: features.layer_scalar.then(|| self.scalar(&scalar)).transpose()?,
         })
     }
 
     fn attention(&mut self, prefix: &str, layer: &LayerConfig) -> Result<Attention<Tensor>> {
-        let Layout { names, parts, interleaved, .. } = self.layout;
+        let Layout { names, features, interleaved, .. } = self.layout;
         let LayerConfig { heads, kv_heads, head_dim, kv_source, .. } = *layer;
         let (hidden, queries, keys) =
             (self.config.hidden_size, heads * head_dim, kv_heads * head_dim);
@@ -108,9 +109,9 @@ impl Binder<'_> {
 
         let key_value = if kv_source.is_none() {
             Some(KeyValue {
-                key: self.linear(&name(names.key), [keys, hidden], parts.qkv_bias, rotary)?,
-                key_norm: self.norm_if(parts.head_norms, &name(names.key_norm), head_dim)?,
-                value: self.linear(&name(names.value), [keys, hidden], parts.qkv_bias, None)?,
+                key: self.linear(&name(names.key), [keys, hidden], features.qkv_bias, rotary)?,
+                key_norm: self.norm_if(features.head_norms, &name(names.key_norm), head_dim)?,
+                value: self.linear(&name(names.value), [keys, hidden], features.qkv_bias, None)?,
             })
         } else {
             // Published files keep these although nothing reads them.
@@ -121,25 +122,34 @@ impl Binder<'_> {
         };
         Ok(Attention {
             norm: self.norm(&name(names.attention_norm), hidden)?,
-            query: self.linear(&name(names.query), [queries, hidden], parts.qkv_bias, rotary)?,
-            query_norm: self.norm_if(parts.head_norms, &name(names.query_norm), head_dim)?,
+            query: self.linear(&name(names.query), [queries, hidden], features.qkv_bias, rotary)?,
+            query_norm: self.norm_if(features.head_norms, &name(names.query_norm), head_dim)?,
             key_value,
-            sub_norm: self.norm_if(parts.sub_norms, &name(names.attention_sub_norm), queries)?,
-            output: self.linear(&name(names.output), [hidden, queries], parts.output_bias, None)?,
-            post_norm: self.norm_if(parts.post_norms, &name(names.post_attention_norm), hidden)?,
+            sub_norm: self.norm_if(features.sub_norms, &name(names.attention_sub_norm), queries)?,
+            output: self.linear(
+                &name(names.output),
+                [hidden, queries],
+                features.output_bias,
+                None,
+            )?,
+            post_norm: self.norm_if(
+                features.post_norms,
+                &name(names.post_attention_norm),
+                hidden,
+            )?,
         })
     }
 
     fn mlp(&mut self, prefix: &str, size: usize) -> Result<Mlp<Tensor>> {
-        let (Layout { names, parts, .. }, hidden) = (self.layout, self.config.hidden_size);
+        let (Layout { names, features, .. }, hidden) = (self.layout, self.config.hidden_size);
         let name = |name: &str| format!("{prefix}{name}");
         Ok(Mlp {
             norm: self.norm(&name(names.mlp_norm), hidden)?,
-            gate: self.linear(&name(names.gate), [size, hidden], parts.mlp_bias, None)?,
-            up: self.linear(&name(names.up), [size, hidden], parts.mlp_bias, None)?,
-            sub_norm: self.norm_if(parts.sub_norms, &name(names.mlp_sub_norm), size)?,
-            down: self.linear(&name(names.down), [hidden, size], parts.mlp_bias, None)?,
-            post_norm: self.norm_if(parts.post_norms, &name(names.post_mlp_norm), hidden)?,
+            gate: self.linear(&name(names.gate), [size, hidden], features.mlp_bias, None)?,
+            up: self.linear(&name(names.up), [size, hidden], features.mlp_bias, None)?,
+            sub_norm: self.norm_if(features.sub_norms, &name(names.mlp_sub_norm), size)?,
+            down: self.linear(&name(names.down), [hidden, size], features.mlp_bias, None)?,
+            post_norm: self.norm_if(features.post_norms, &name(names.post_mlp_norm), hidden)?,
         })
     }
 
@@ -272,41 +282,4 @@ impl Binder<'_> {
 
 fn is_part_of(stem: &str, name: &str) -> bool {
     name.strip_prefix(stem).is_some_and(|end| end.starts_with('.'))
-}
-
-/// The entry as a matrix of `shape`. A vector makes one row.
-pub fn checked(name: &str, entry: Entry, shape: &[usize]) -> Result<Tensor> {
-    let encoding = entry.encoding.map_err(|dtype| {
-        Error::unsupported(
-            format!("the type {dtype} of tensor `{name}`"),
-            "use the model's F32, F16 or BF16 weights, or a GGUF file",
-        )
-    })?;
-    let significant =
-        |shape: &[usize]| shape.iter().copied().skip_while(|&size| size == 1).collect::<Vec<_>>();
-    if significant(&entry.shape) != significant(shape) {
-        return Err(Error::Shape { name: name.into(), found: entry.shape, expected: shape.into() });
-    }
-    let cols = shape[shape.len() - 1];
-    let rows = shape.iter().product::<usize>() / cols;
-    let (found, expected) = (entry.bytes.len(), rows * encoding.row_bytes(cols));
-    if found != expected {
-        return Err(Error::Damaged(format!("tensor `{name}` has {found} bytes, not {expected}")));
-    }
-    let tensor = Tensor::new(name, entry.bytes, encoding, rows, cols);
-    match entry.scale {
-        Some(scale) if scale.is_finite() => Ok(tensor.scaled(scale)),
-        Some(_) => Err(Error::not_finite(name)),
-        None => Ok(tensor),
-    }
-}
-
-pub fn finite_values(vector: &Tensor) -> Result<Vec<f32>> {
-    let mut values = vec![0.0; vector.cols()];
-    vector.read_floats(0, &mut values);
-    if values.iter().all(|value| value.is_finite()) {
-        Ok(values)
-    } else {
-        Err(Error::not_finite(vector.name()))
-    }
 }

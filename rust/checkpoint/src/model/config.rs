@@ -30,6 +30,8 @@ pub struct Config {
     pub per_layer_input_size: Option<usize>,
     pub token_rounding: Option<TokenRounding>,
     pub bos_token: Option<u32>,
+    /// Whether prompts must start with `bos_token`, even if the tokenizer's files do not add it.
+    pub needs_bos: bool,
     pub stop_tokens: Vec<u32>,
 }
 

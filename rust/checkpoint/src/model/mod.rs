@@ -1,7 +1,9 @@
 //! What a model is, whichever kind of file it came in.
 
 pub mod config;
+pub mod family;
 pub mod layout;
+pub mod names;
 pub mod role;
 pub mod rope;
 pub mod weights;

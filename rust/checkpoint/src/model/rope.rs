@@ -10,16 +10,26 @@ pub fn plain(theta: f32, head_dim: usize) -> Vec<f32> {
     (0..head_dim / 2).map(frequency).collect()
 }
 
-pub fn slow_down(frequencies: &mut [f32], factor: f32) {
+/// Stretches positions by `factor`.
+pub fn linear_scaling(frequencies: &mut [f32], factor: f32) {
     frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
 }
 
-/// Llama 3 slows the waves that make fewer than `low` turns in the original context, leaves those
-/// that make more than `high`, and blends between.
-pub fn llama3(frequencies: &mut [f32], factor: f32, low: f32, high: f32, original_context: f32) {
+/// Llama 3's scaling. It goes by how many rotations a pair makes in the original context.
+pub struct Llama3Scaling {
+    pub factor: f32,
+    /// A pair that makes fewer rotations is slowed by `factor`.
+    pub low: f32,
+    /// A pair that makes more is left alone. Those between are blended.
+    pub high: f32,
+    pub original_context: f32,
+}
+
+pub fn llama3_scaling(frequencies: &mut [f32], scaling: Llama3Scaling) {
+    let Llama3Scaling { factor, low, high, original_context } = scaling;
     for frequency in frequencies {
-        let turns = original_context / (TAU / *frequency);
-        let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+        let rotations = original_context / (TAU / *frequency);
+        let kept = ((rotations - low) / (high - low)).clamp(0.0, 1.0);
         *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
     }
 }

@@ -1,5 +1,7 @@
 //! Reads each kind of file into named tensors, a config and a `Layout` that says which to expect.
 
+pub mod checks;
+pub mod config;
 pub mod converted;
 pub mod fields;
 pub mod gguf;

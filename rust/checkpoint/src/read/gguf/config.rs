@@ -1,115 +1,20 @@
-//! The config and the tensor names of a GGUF file.
+//! The config of a GGUF file, from its keys.
 
 use serde_json::Value;
 
 use super::{end_tokens, fused};
-use crate::bind::{checked, finite_values};
-use crate::model::layout::{self, Layout, Names, Parts, Projections};
+use crate::model::family::{Family, Sizes};
+use crate::model::layout::{Features, Layout, Projections};
+use crate::model::names::Names;
 use crate::model::rope;
+use crate::read::checks::{checked, finite_values};
+use crate::read::config::{activation, all_but_every, share_caches};
 use crate::read::fields::{
     COUNT, FLAG, Fields, HEAD_DIM, LAYERS, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS,
 };
 use crate::read::source::Entries;
 use crate::tensor::encoding::Encoding;
-use crate::{Activation, Config, Error, LayerConfig, Metadata, Result, TokenRounding};
-
-const NAMES: Names = Names {
-    embedding: "token_embd",
-    head: "output",
-    final_norm: "output_norm",
-    per_layer_table: "per_layer_token_embd",
-    per_layer_input_projection: "per_layer_model_proj",
-    per_layer_input_norm: "per_layer_proj_norm",
-    layers: "blk",
-    attention_norm: "attn_norm",
-    query: "attn_q",
-    key: "attn_k",
-    value: "attn_v",
-    query_norm: "attn_q_norm",
-    key_norm: "attn_k_norm",
-    attention_sub_norm: "attn_sub_norm",
-    output: "attn_output",
-    post_attention_norm: "post_attention_norm",
-    mlp_norm: "ffn_norm",
-    gate: "ffn_gate",
-    up: "ffn_up",
-    mlp_sub_norm: "ffn_sub_norm",
-    down: "ffn_down",
-    post_mlp_norm: "post_ffw_norm",
-    per_layer_gate: "inp_gate",
-    per_layer_projection: "proj",
-    per_layer_norm: "post_norm",
-    scalar: "layer_output_scale.weight",
-};
-
-/// The embedding table of Microsoft's BitNet b1.58 2B4T.
-const BITNET_2B4T_TABLE: [usize; 2] = [128_256, 2560];
-
-/// Gemma 3 27B scales scores by `hidden / heads`, which its files do not say.
-const GEMMA3_27B_LAYERS: usize = 62;
-
-/// What an architecture's name implies.
-#[derive(Clone, Copy)]
-struct Family {
-    name: &'static str,
-    parts: Parts,
-    activation: Activation,
-    interleaved: bool,
-    /// Every so many layers has no window, and the others have a RoPE of their own.
-    window_period: Option<usize>,
-    scaled_embedding: bool,
-    /// Whether value heads pass through a norm, and scores go unscaled.
-    normed_attention: bool,
-    theta: f32,
-}
-
-fn family(architecture: &str) -> Result<Family> {
-    let plain = Family {
-        name: "llama",
-        parts: Parts::LLAMA,
-        activation: Activation::Silu,
-        interleaved: false,
-        window_period: None,
-        scaled_embedding: false,
-        normed_attention: false,
-        theta: 1e4,
-    };
-    let gemma = Family {
-        activation: Activation::GeluTanh,
-        window_period: Some(6),
-        scaled_embedding: true,
-        theta: 1e6,
-        ..plain
-    };
-    Ok(match architecture {
-        "llama" => Family { interleaved: true, ..plain },
-        "qwen2" => Family { name: "qwen2", parts: Parts::QWEN2, ..plain },
-        "qwen3" => Family { name: "qwen3", parts: Parts::QWEN3, ..plain },
-        "bitnet" | "bitnet-b1.58" | "bitnet-25" => {
-            Family { name: "bitnet", parts: Parts::BITNET, ..plain }
-        }
-        "gemma3" => Family { name: "gemma3", parts: Parts::GEMMA3, ..gemma },
-        "gemma4" => {
-            Family { name: "gemma4", parts: Parts::GEMMA4, normed_attention: true, ..gemma }
-        }
-        _ => return Err(Error::unknown_architecture(architecture)),
-    })
-}
-
-pub fn check_architecture(architecture: &str) -> Result<()> {
-    family(architecture).map(drop)
-}
-
-/// BitNet files do not name their activation, and converters file either kind of model under either
-/// architecture. 2B4T has squared ReLU and grouped key heads. 1bitLLM's models have neither.
-fn is_like_2b4t(architecture: &str, table: &[usize], layer: &LayerConfig) -> bool {
-    let has_grouped_heads = layer.kv_heads < layer.heads;
-    match architecture {
-        "bitnet" => table == BITNET_2B4T_TABLE,
-        "bitnet-b1.58" | "bitnet-25" => table == BITNET_2B4T_TABLE || has_grouped_heads,
-        _ => false,
-    }
-}
+use crate::{Config, Error, LayerConfig, Metadata, Result, TokenRounding};
 
 /// GGUF also holds things other than models. This says what such a file is.
 fn refuse_other_content(metadata: &Metadata, entries: &Entries) -> Result<()> {
@@ -132,7 +37,7 @@ fn refuse_other_content(metadata: &Metadata, entries: &Entries) -> Result<()> {
 pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layout)> {
     refuse_other_content(metadata, entries)?;
     let architecture = Fields::new(metadata, "").required("general.architecture", TEXT)?;
-    let mut family = family(&architecture)?;
+    let family = Family::of_architecture(&architecture)?;
     let prefix = format!("{architecture}.");
     let fields = Fields::new(metadata, &prefix);
     fields.refuse(&[
@@ -147,69 +52,66 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
             "choose a model that generates text",
         ));
     }
-    let table_name = format!("{}.weight", NAMES.embedding);
-    let table = entries.get(&table_name).ok_or(Error::MissingTensor(table_name))?.shape.clone();
-
-    let hidden_size = fields.required("embedding_length", SIZE)?;
+    let table_name = format!("{}.weight", Names::GGUF.embedding);
+    let table = entries.get(&table_name).ok_or(Error::MissingTensor(table_name))?;
     let mut ropes = Vec::new();
-    let layers = layers(fields, family, entries, &mut ropes)?;
-    fused::split(entries, &layers, hidden_size)?;
-    if is_like_2b4t(&architecture, &table, &layers[0]) {
-        family.activation = Activation::ReluSquared;
-    }
-    let score_width = match (family.name, layers.len()) {
-        _ if family.normed_attention => 1,
-        ("gemma3", GEMMA3_27B_LAYERS) => (hidden_size / layers[0].heads).max(1),
-        _ => layers[0].head_dim,
-    };
-    let activation =
-        fields.optional("hidden_activation", TEXT)?.map(|name| layout::activation(&name));
+    let mut config = family.config(Sizes {
+        vocab_size: SIZE.read("the number of embeddings", &table.shape.first().copied().into())?,
+        hidden_size: fields.required("embedding_length", SIZE)?,
+        layers: layers(fields, family, entries, &mut ropes)?,
+        ropes,
+        context: fields.required("context_length", POSITIONS)?,
+    });
+    fused::split(entries, &config.layers, config.hidden_size)?;
+    config.activation = family.gguf.activation;
+    (family.gguf.infer)(&architecture, &mut config);
+    apply_keys(fields, family, &mut config)?;
+
     // I2_S is bitnet.cpp's type, so a Llama stored in it is a BitNet model, as Falcon-E is.
     let is_bitnet =
-        family.parts.sub_norms || entries.values().any(|e| e.encoding == Ok(Encoding::I2_S));
+        family.features.sub_norms || entries.values().any(|e| e.encoding == Ok(Encoding::I2_S));
+    config.token_rounding = is_bitnet.then_some(TokenRounding::BITNET);
     let tokenizer = Fields::new(metadata, "tokenizer.ggml.");
-    let mut config = Config {
-        architecture: family.name.into(),
-        vocab_size: SIZE.read("the number of embeddings", &table.first().copied().into())?,
-        hidden_size,
-        context: fields.required("context_length", POSITIONS)?,
-        layers,
-        ropes,
-        norm_eps: fields.required("attention.layer_norm_rms_epsilon", NUMBER)?,
-        embedding_scale: if family.scaled_embedding { (hidden_size as f32).sqrt() } else { 1.0 },
-        attention_scale: nonzero(fields, "attention.scale")?
-            .unwrap_or((score_width as f32).sqrt().recip()),
-        activation: activation.transpose()?.unwrap_or(family.activation),
-        residual_scale: 1.0,
-        logit_scale: 1.0,
-        value_norm: family.normed_attention,
-        logit_softcap: nonzero(fields, "final_logit_softcapping")?,
-        per_layer_input_size: fields
-            .optional("embedding_length_per_layer_input", COUNT)?
-            .filter(|&size| size > 0),
-        token_rounding: is_bitnet.then_some(TokenRounding::BITNET),
-        bos_token: tokenizer.or("bos_token_id", TOKENS, vec![])?.first().copied(),
-        stop_tokens: end_tokens::read(tokenizer)?,
-    };
-    let key = "attention.shared_kv_layers";
-    layout::share_caches(&mut config, &fields.name(key), fields.or(key, COUNT, 0)?)?;
+    config.bos_token = tokenizer.or("bos_token_id", TOKENS, vec![])?.first().copied();
+    config.stop_tokens = end_tokens::read(tokenizer)?;
 
-    let has_bias = |name: &str| entries.contains_key(&format!("{}.0.{name}.bias", NAMES.layers));
+    let names = Names::GGUF;
+    let has_bias = |name: &str| entries.contains_key(&format!("{}.0.{name}.bias", names.layers));
     let layout = Layout {
-        names: NAMES,
+        names,
         prefix: "",
-        parts: Parts {
-            qkv_bias: family.parts.qkv_bias || has_bias(NAMES.query),
-            output_bias: has_bias(NAMES.output),
-            mlp_bias: has_bias(NAMES.down),
-            ..family.parts
+        features: Features {
+            qkv_bias: family.features.qkv_bias || has_bias(names.query),
+            output_bias: has_bias(names.output),
+            mlp_bias: has_bias(names.down),
+            ..family.features
         },
         projections: Projections::Plain,
-        tied: !entries.contains_key(&format!("{}.weight", NAMES.head)),
+        tied: !entries.contains_key(&format!("{}.weight", names.head)),
         norm_offset: 0.0,
-        interleaved: family.interleaved,
+        interleaved: family.gguf.interleaved,
     };
     Ok((config, layout))
+}
+
+/// Replaces the family's defaults by what the file says.
+fn apply_keys(fields: Fields, family: &Family, config: &mut Config) -> Result<()> {
+    config.norm_eps = fields.required("attention.layer_norm_rms_epsilon", NUMBER)?;
+    if let Some(name) = fields.optional("hidden_activation", TEXT)? {
+        config.activation = activation(&name)?;
+    }
+    config.attention_scale = nonzero(fields, "attention.scale")?.unwrap_or(config.attention_scale);
+    if family.multipliers {
+        config.embedding_scale = nonzero(fields, "embedding_scale")?.unwrap_or(1.0);
+        config.residual_scale = nonzero(fields, "residual_scale")?.unwrap_or(1.0);
+        // The key holds a divisor.
+        config.logit_scale = nonzero(fields, "logit_scale")?.unwrap_or(1.0).recip();
+    }
+    config.logit_softcap = nonzero(fields, "final_logit_softcapping")?;
+    config.per_layer_input_size =
+        fields.optional("embedding_length_per_layer_input", COUNT)?.filter(|&size| size > 0);
+    let key = "attention.shared_kv_layers";
+    share_caches(config, &fields.name(key), fields.or(key, COUNT, 0)?)
 }
 
 /// GGUF writes "none" as zero.
@@ -219,7 +121,7 @@ fn nonzero(fields: Fields, key: &str) -> Result<Option<f32>> {
 
 fn layers(
     fields: Fields,
-    family: Family,
+    family: &Family,
     entries: &mut Entries,
     ropes: &mut Vec<Vec<f32>>,
 ) -> Result<Vec<LayerConfig>> {
@@ -252,15 +154,20 @@ fn layers(
     let local = match fields.value(pattern) {
         _ if window.is_none() => vec![false; count],
         Some(Value::Array(_)) => fields.per_layer(pattern, FLAG, count)?.unwrap_or_default(),
-        _ => match fields.optional(pattern, COUNT)?.or(family.window_period) {
-            Some(period) => layout::periodic_windows(period, count),
+        _ => match fields.optional(pattern, COUNT)?.or(family.windows.period()) {
+            Some(period) => all_but_every(period, count),
             None => vec![true; count],
         },
     };
     let global_rope = global_frequencies(fields, family, entries, global_dim)?;
-    let local_rope = match family.window_period {
+    let local_rope = match family.windows.period() {
         None if local_dim == global_dim => global_rope.clone(),
         _ => rope::plain(fields.or("rope.freq_base_swa", POSITIVE, 1e4)?, local_dim),
+    };
+    let has_rope = match (family.gguf.rope_switch, family.no_rope_period) {
+        (Some(key), _) if !fields.or(key, FLAG, true)? => vec![false; count],
+        (_, Some(period)) => all_but_every(period, count),
+        _ => vec![true; count],
     };
     let layer = |index: usize| {
         let frequencies = if local[index] { &local_rope } else { &global_rope };
@@ -270,7 +177,7 @@ fn layers(
             head_dim: 2 * frequencies.len(),
             mlp_size: mlp_sizes[index],
             window: window.filter(|_| local[index]),
-            rope: Some(rope::intern(ropes, frequencies.clone())),
+            rope: has_rope[index].then(|| rope::intern(ropes, frequencies.clone())),
             kv_source: None,
         }
     };
@@ -279,7 +186,7 @@ fn layers(
 
 fn global_frequencies(
     fields: Fields,
-    family: Family,
+    family: &Family,
     entries: &mut Entries,
     head_dim: usize,
 ) -> Result<Vec<f32>> {
@@ -287,13 +194,13 @@ fn global_frequencies(
         fields.refuse(&[("rope.scaling.attn_factor", "a factor on RoPE's magnitude")])?;
     }
     let mut frequencies =
-        rope::plain(fields.or("rope.freq_base", POSITIVE, family.theta)?, head_dim);
+        rope::plain(fields.or("rope.freq_base", POSITIVE, family.gguf.rope_theta)?, head_dim);
     match fields.or("rope.scaling.type", TEXT, "linear".into())?.as_str() {
         "none" => {}
         "linear" => {
             let factor =
                 nonzero(fields, "rope.scaling.factor")?.or(nonzero(fields, "rope.scale_linear")?);
-            rope::slow_down(&mut frequencies, factor.unwrap_or(1.0));
+            rope::linear_scaling(&mut frequencies, factor.unwrap_or(1.0));
         }
         kind => {
             let way_out = "the supported ones are none and linear";

@@ -2,12 +2,13 @@
 
 use serde_json::Value;
 
-use super::MAGIC;
 use crate::read::fields::{Fields, SIZE};
 use crate::read::source::{self, Entry};
 use crate::tensor::encoding::Encoding;
 use crate::tensor::mapping::Bytes;
 use crate::{Error, Metadata, Result};
+
+pub const MAGIC: &[u8] = b"GGUF";
 
 // These bound what a header can make us allocate. The largest vocabularies take 16 MB and about
 // a million values.

@@ -9,13 +9,13 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use crate::model::family::Family;
 use crate::read::fields::{COUNT, Fields};
 use crate::read::source::{self, Entries, MappedFile, Source};
 use crate::{Error, Metadata, Result};
 
 pub use end_tokens::END_TOKENS;
-
-pub const MAGIC: &[u8] = b"GGUF";
+pub use header::MAGIC;
 
 /// Opens a file. Any part of a split model stands for them all.
 pub fn open(path: &Path) -> Result<Source> {
@@ -58,7 +58,7 @@ pub fn gguf_metadata(path: &Path) -> Result<Metadata> {
 pub fn check_start(start: &[u8]) -> Result<()> {
     match header::first_pair(start)? {
         (key, Value::String(name)) if key == "general.architecture" => {
-            config::check_architecture(&name)
+            Family::of_architecture(&name).map(drop)
         }
         _ => Ok(()),
     }

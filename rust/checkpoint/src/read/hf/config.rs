@@ -1,9 +1,11 @@
 //! `config.json`, as models publish it and as `transformers` 5 saves it.
 
-use super::built_in;
-use super::family::{self, Family, Windows};
-use crate::model::layout::{self, Layout, Names, Parts, Projections};
-use crate::model::rope;
+use super::tensors;
+use crate::model::family::{Family, Sizes, Windows};
+use crate::model::layout::{Features, Layout, Projections};
+use crate::model::names::Names;
+use crate::model::rope::{self, Llama3Scaling};
+use crate::read::config::{activation, all_but_every, share_caches};
 use crate::read::fields::{
     COUNT, FLAG, Fields, HEAD_DIM, LAYERS, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS, bad_key,
 };
@@ -20,9 +22,10 @@ const UNSUPPORTED: [(&str, &str); 5] = [
 
 pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
     let outer = Fields::new(json, "");
-    let family = family::find(&outer.required("model_type", TEXT)?, entries)?;
+    let has_tensor = |text: &str| entries.keys().any(|name| name.contains(text));
+    let family = Family::of_model_type(&outer.required("model_type", TEXT)?, has_tensor)?;
     let text = json.get("text_config").and_then(|text| text.as_object()).unwrap_or(json);
-    let mut merged = built_in(family.defaults);
+    let mut merged = built_in(family.hf.defaults);
     merged.extend(text.clone());
     let fields = Fields::new(&merged, "");
     fields.refuse(&UNSUPPORTED)?;
@@ -31,56 +34,25 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
         fields.refuse(&[("use_bidirectional_attention", "bidirectional attention")])?;
     }
 
-    let projections = projections(outer, entries)?;
-    let mut ropes = Vec::new();
-    let layers = layers(fields, family, &mut ropes)?;
-    let hidden_size = fields.required("hidden_size", SIZE)?;
-    let activation = match fields.optional("hidden_activation", TEXT)? {
-        Some(name) => name,
-        None => fields.or("hidden_act", TEXT, "silu".into())?,
+    let projections = projections(outer, family, entries)?;
+    let mut config = config(fields, family)?;
+    config.stop_tokens.extend(outer.or("eos_token_id", TOKENS, vec![])?);
+    config.token_rounding = match projections {
+        Projections::Plain => None,
+        Projections::Citric => Some(TokenRounding::CITRIC),
+        Projections::Masters | Projections::Packed { .. } => Some(TokenRounding::BITNET),
     };
-    let score_width = fields.or("query_pre_attn_scalar", POSITIVE, layers[0].head_dim as f32)?;
-    let mut stop_tokens = fields.or("eos_token_id", TOKENS, vec![])?;
-    stop_tokens.extend(outer.or("eos_token_id", TOKENS, vec![])?);
-    let mut config = Config {
-        architecture: family.name.into(),
-        vocab_size: fields.required("vocab_size", SIZE)?,
-        hidden_size,
-        context: fields.required("max_position_embeddings", POSITIONS)?,
-        layers,
-        ropes,
-        norm_eps: fields.or("rms_norm_eps", NUMBER, 1e-6)?,
-        embedding_scale: if family.scaled_embedding { (hidden_size as f32).sqrt() } else { 1.0 },
-        attention_scale: if family.normed_attention { 1.0 } else { score_width.sqrt().recip() },
-        activation: layout::activation(&activation)?,
-        residual_scale: 1.0,
-        logit_scale: 1.0,
-        value_norm: family.normed_attention,
-        logit_softcap: fields.optional("final_logit_softcapping", POSITIVE)?,
-        per_layer_input_size: fields
-            .optional("hidden_size_per_layer_input", COUNT)?
-            .filter(|&size| size > 0),
-        token_rounding: match projections {
-            Projections::Plain => None,
-            Projections::Citric => Some(TokenRounding::CITRIC),
-            Projections::Masters | Projections::Packed { .. } => Some(TokenRounding::BITNET),
-        },
-        bos_token: fields.or("bos_token_id", TOKENS, vec![])?.first().copied(),
-        stop_tokens,
-    };
-    let key = "num_kv_shared_layers";
-    layout::share_caches(&mut config, key, fields.or(key, COUNT, 0)?)?;
 
     let attention_bias = fields.or("attention_bias", FLAG, false)?;
-    let (prefix, head) = family::prefix_and_head(entries);
+    let (prefix, head) = tensors::prefix_and_head(entries);
     let layout = Layout {
-        names: Names { head, ..family.names },
+        names: Names { head, ..family.hf.names },
         prefix,
-        parts: Parts {
-            qkv_bias: family.parts.qkv_bias || attention_bias,
-            output_bias: attention_bias && !family.parts.qkv_bias,
+        features: Features {
+            qkv_bias: family.features.qkv_bias || attention_bias,
+            output_bias: attention_bias && !family.features.qkv_bias,
             mlp_bias: fields.or("mlp_bias", FLAG, false)?,
-            ..family.parts
+            ..family.features
         },
         projections,
         tied: outer.or(
@@ -88,14 +60,52 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
             FLAG,
             fields.or("tie_word_embeddings", FLAG, false)?,
         )?,
-        norm_offset: family.norm_offset,
+        norm_offset: family.hf.norm_offset,
         interleaved: false,
     };
     Ok((config, layout))
 }
 
-fn projections(fields: Fields, entries: &Entries) -> Result<Projections> {
-    if family::is_citric(entries) {
+pub fn built_in(json: &str) -> Metadata {
+    serde_json::from_str(json).expect("built-in configs are JSON objects")
+}
+
+fn config(fields: Fields, family: &Family) -> Result<Config> {
+    let mut ropes = Vec::new();
+    let mut config = family.config(Sizes {
+        layers: layers(fields, family, &mut ropes)?,
+        ropes,
+        hidden_size: fields.required("hidden_size", SIZE)?,
+        vocab_size: fields.required("vocab_size", SIZE)?,
+        context: fields.required("max_position_embeddings", POSITIONS)?,
+    });
+    config.norm_eps = fields.or("rms_norm_eps", NUMBER, config.norm_eps)?;
+    config.activation = activation(&match fields.optional("hidden_activation", TEXT)? {
+        Some(name) => name,
+        None => fields.or("hidden_act", TEXT, "silu".into())?,
+    })?;
+    let score_width = fields.optional("query_pre_attn_scalar", POSITIVE)?;
+    if let Some(width) = score_width.filter(|_| !family.normed_attention) {
+        config.attention_scale = width.sqrt().recip();
+    }
+    if family.multipliers {
+        config.embedding_scale = fields.or("embedding_multiplier", POSITIVE, 1.0)?;
+        config.attention_scale = fields.or("attention_multiplier", POSITIVE, 1.0)?;
+        config.residual_scale = fields.or("residual_multiplier", POSITIVE, 1.0)?;
+        config.logit_scale = fields.or("logits_scaling", POSITIVE, 1.0)?.recip();
+    }
+    config.logit_softcap = fields.optional("final_logit_softcapping", POSITIVE)?;
+    config.per_layer_input_size =
+        fields.optional("hidden_size_per_layer_input", COUNT)?.filter(|&size| size > 0);
+    config.bos_token = fields.or("bos_token_id", TOKENS, vec![])?.first().copied();
+    config.stop_tokens = fields.or("eos_token_id", TOKENS, vec![])?;
+    let key = "num_kv_shared_layers";
+    share_caches(&mut config, key, fields.or(key, COUNT, 0)?)?;
+    Ok(config)
+}
+
+fn projections(fields: Fields, family: &Family, entries: &Entries) -> Result<Projections> {
+    if tensors::is_citric(entries) {
         return Ok(Projections::Citric);
     }
     let way_out = "use the model's float weights, or a GGUF file";
@@ -103,7 +113,7 @@ fn projections(fields: Fields, entries: &Entries) -> Result<Projections> {
         return Err(Error::unsupported("a model that MLX has quantised", way_out));
     }
     let Some(quantization) = fields.object("quantization_config")? else {
-        return Ok(if family::has_masters(entries) {
+        return Ok(if family.hf.master_weights {
             Projections::Masters
         } else {
             Projections::Plain
@@ -145,7 +155,7 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
     let has_windows = match family.windows {
         Windows::Never => false,
         Windows::Upper => fields.or("use_sliding_window", FLAG, false)?,
-        Windows::Always | Windows::Periodic => true,
+        Windows::Always | Windows::WithoutRope | Windows::AllButEvery(_) => true,
     };
     let window = if has_windows { fields.optional("sliding_window", POSITIONS)? } else { None };
     let overrides = fields.object("per_layer_config")?;
@@ -153,6 +163,8 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
         true => count.saturating_sub(fields.or("num_kv_shared_layers", COUNT, 0)?),
         false => count,
     };
+
+    let has_rope = rope_layers(fields, family, count)?;
 
     let layer = |(index, local): (usize, bool)| {
         let mut layer = LayerConfig {
@@ -169,14 +181,30 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
             None if !local => layer.head_dim = fields.or("global_head_dim", HEAD_DIM, head_dim)?,
             None => {}
         }
-        layer.rope = Some(rope::intern(ropes, frequencies(fields, family, local, layer.head_dim)?));
+        if has_rope[index] {
+            let table = frequencies(fields, family, local, layer.head_dim)?;
+            layer.rope = Some(rope::intern(ropes, table));
+        }
         Ok(layer)
     };
-    local_layers(fields, family, count)?.into_iter().enumerate().map(layer).collect()
+    local_layers(fields, family, &has_rope)?.into_iter().enumerate().map(layer).collect()
+}
+
+/// For each layer, whether it rotates its queries and keys.
+fn rope_layers(fields: Fields, family: &Family, count: usize) -> Result<Vec<bool>> {
+    let Some(period) = family.no_rope_period else {
+        return Ok(vec![true; count]);
+    };
+    // Despite its name, the list has a 1 for each layer that has RoPE.
+    Ok(match fields.per_layer("no_rope_layers", COUNT, count)? {
+        Some(list) => list.into_iter().map(|flag| flag != 0).collect(),
+        None => all_but_every(fields.or("no_rope_layer_interval", SIZE, period)?, count),
+    })
 }
 
 /// For each layer, whether it is of the kind that takes a window.
-fn local_layers(fields: Fields, family: &Family, count: usize) -> Result<Vec<bool>> {
+fn local_layers(fields: Fields, family: &Family, has_rope: &[bool]) -> Result<Vec<bool>> {
+    let count = has_rope.len();
     let is_local = |kind: String| match kind.as_str() {
         "sliding_attention" => Ok(true),
         "full_attention" => Ok(false),
@@ -193,11 +221,15 @@ fn local_layers(fields: Fields, family: &Family, count: usize) -> Result<Vec<boo
             let first = fields.required("max_window_layers", COUNT)?;
             (0..count).map(|index| index >= first).collect()
         }
-        (None, Windows::Periodic) => {
-            layout::periodic_windows(fields.or("sliding_window_pattern", SIZE, 6)?, count)
+        (None, Windows::WithoutRope) => {
+            let is_on = fields.or("use_sliding_window", FLAG, false)?;
+            has_rope.iter().map(|has_rope| is_on && !has_rope).collect()
+        }
+        (None, Windows::AllButEvery(period)) => {
+            all_but_every(fields.or("sliding_window_pattern", SIZE, period)?, count)
         }
     };
-    local[count - 1] &= !family.ends_global;
+    local[count - 1] &= !family.hf.ends_global;
     Ok(local)
 }
 
@@ -224,10 +256,10 @@ fn apply_overrides(overrides: Fields, index: usize, layer: &mut LayerConfig) -> 
 }
 
 fn frequencies(fields: Fields, family: &Family, local: bool, head_dim: usize) -> Result<Vec<f32>> {
-    let own_rope = local && family.windows == Windows::Periodic;
+    let own_rope = local && family.windows.period().is_some();
     let kind = if local { "sliding_attention" } else { "full_attention" };
     let saved = match fields.object("rope_parameters")? {
-        Some(all) if family.windows == Windows::Periodic => all.object(kind)?,
+        Some(all) if family.windows.period().is_some() => all.object(kind)?,
         all => all,
     };
     let published = if own_rope { None } else { fields.object("rope_scaling")? };
@@ -254,24 +286,23 @@ fn frequencies(fields: Fields, family: &Family, local: bool, head_dim: usize) ->
     let number = |key| parameters.required(key, POSITIVE);
     match rope_type.as_str() {
         "default" => {}
-        "linear" => rope::slow_down(&mut frequencies, number("factor")?),
+        "linear" => rope::linear_scaling(&mut frequencies, number("factor")?),
         "llama3" => {
             let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
             if high <= low {
                 return Err(bad_key("high_freq_factor", high, "above `low_freq_factor`"));
             }
-            rope::llama3(
+            let factor = number("factor")?;
+            let original_context = number("original_max_position_embeddings")?;
+            rope::llama3_scaling(
                 &mut frequencies,
-                number("factor")?,
-                low,
-                high,
-                number("original_max_position_embeddings")?,
+                Llama3Scaling { factor, low, high, original_context },
             );
         }
         "proportional" => {
             let turning = (share * head_dim as f32 / 2.0) as usize;
             frequencies.iter_mut().skip(turning).for_each(|frequency| *frequency = 0.0);
-            rope::slow_down(&mut frequencies, parameters.or("factor", POSITIVE, 1.0)?);
+            rope::linear_scaling(&mut frequencies, parameters.or("factor", POSITIVE, 1.0)?);
         }
         _ => {
             let way_out = "the supported ones are default, linear, llama3 and proportional";

@@ -1,7 +1,7 @@
 //! Hugging Face's layout: safetensors files with JSON beside them. Citric's file is one of these.
 
 mod config;
-mod family;
+mod tensors;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -46,12 +46,12 @@ pub fn open_files(folder: &Path, files: Vec<MappedFile>) -> Result<Source> {
     for file in &files {
         safetensors::add_tensors(&mut entries, file)?;
     }
-    entries.retain(|name, _| !family::is_unused(name));
+    entries.retain(|name, _| !tensors::is_unused(name));
 
     let config_path = folder.join("config.json");
     let json = match read_json(&config_path)? {
         Some(json) => json,
-        None if family::is_citric(&entries) => built_in(CITRIC_CONFIG),
+        None if tensors::is_citric(&entries) => config::built_in(CITRIC_CONFIG),
         None => {
             return Err(Error::NotAModel("there is no config.json beside the weights".into()));
         }
@@ -105,8 +105,4 @@ fn parse(bytes: &[u8]) -> Result<Metadata> {
     let text = str::from_utf8(bytes).map_err(|_| Error::NotUtf8)?;
     serde_json::from_str(text.trim_start_matches(BYTE_ORDER_MARK))
         .map_err(|cause| Error::Damaged(format!("it is not a JSON object: {cause}")))
-}
-
-fn built_in(json: &str) -> Metadata {
-    serde_json::from_str(json).expect("built-in configs are JSON objects")
 }
