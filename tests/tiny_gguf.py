@@ -31,6 +31,9 @@ BLOCK_TYPES = {
 # What makes a type with two scales average zero, as the ratio of the second to the first.
 _SECOND_SCALE = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
+# The architectures whose Q and K the converter reorders.
+_INTERLEAVED = ("llama", "granite", "smollm3")
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -89,7 +92,7 @@ def from_tiny(tiny, architecture) -> Gguf:
         del state["lm_head.weight"]
     tensors = {}
     for name, values in state.items():
-        if family == "llama" and ("q_proj" in name or "k_proj" in name):
+        if family in _INTERLEAVED and ("q_proj" in name or "k_proj" in name):
             halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         if family == "gemma3" and name.endswith("norm.weight"):
@@ -113,6 +116,13 @@ def from_tiny(tiny, architecture) -> Gguf:
     }
     if text.get("sliding_window") and text.get("use_sliding_window", True):
         keys["attention.sliding_window"] = text["sliding_window"]
+    if family == "granite":
+        keys |= {
+            "embedding_scale": text["embedding_multiplier"],
+            "attention.scale": text["attention_multiplier"],
+            "residual_scale": text["residual_multiplier"],
+            "logit_scale": text["logits_scaling"],
+        }
     if family == "gemma3":
         keys["attention.sliding_window_pattern"] = text["sliding_window_pattern"]
         keys["attention.scale"] = text["query_pre_attn_scalar"] ** -0.5

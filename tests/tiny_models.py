@@ -114,6 +114,27 @@ _GEMMA4 = {
     "bos_token_id": 2,
     "eos_token_id": 1,
 }
+_GRANITE = _LLAMA | {
+    "architectures": ["GraniteForCausalLM"],
+    "model_type": "granite",
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
+_SMOLLM3 = _LLAMA | {
+    "architectures": ["SmolLM3ForCausalLM"],
+    "model_type": "smollm3",
+    "num_hidden_layers": 5,
+    "no_rope_layers": [1, 1, 1, 0, 1],
+    "no_rope_layer_interval": 4,
+    "rope_theta": 5e6,
+    "sliding_window": None,
+    "use_sliding_window": False,
+    "tie_word_embeddings": True,
+    "pad_token_id": 0,
+}
 _TERNARY_LLAMA = _LLAMA | {"hidden_size": 128, "intermediate_size": 224, "num_attention_heads": 4}
 _BITNET = _TERNARY_LLAMA | {
     "architectures": ["BitNetForCausalLM"],
@@ -177,6 +198,8 @@ _FAMILIES = {
         "float",
     ),
     "gemma4": (_GEMMA4, "float"),
+    "granite": (_GRANITE, "float"),
+    "smollm3": (_SMOLLM3, "float"),
     "bitnet-large": (
         _TERNARY_LLAMA
         | {

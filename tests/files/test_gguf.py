@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import citric_rs
 import tiny_gguf
 import tiny_models
+from agreement import decoding_error
 from citric_rs import ModelError, _core
 from citric_rs.cli import main
 from tiny_gguf import quantized, random_like
@@ -67,11 +68,24 @@ def as_floats(model, folder):
         ("gemma3", "gemma3"),
         ("gemma3-multimodal", "gemma3"),
         ("gemma4", "gemma4"),
+        ("granite", "granite"),
+        ("smollm3", "smollm3"),
     ],
 )
 def test_families_agree_with_transformers(family, architecture, tmp_path):
     tiny = tiny_models.shared_build(family)
     path = tiny_gguf.from_tiny(tiny, architecture).save(tmp_path / "model.gguf")
+    assert relative_error(logits(path, weights="f32"), tiny.logits(IDS)) < 1e-4
+    with citric_rs.load(path, weights="f32") as llm:
+        assert decoding_error(llm, tiny.logits, IDS[:5], steps=20) < 1e-4
+
+
+def test_a_granite_file_can_switch_rope_off(tmp_path):
+    tiny = tiny_models.build("granite")
+    model = tiny_gguf.from_tiny(tiny, "granite")
+    model.keys["rope.scaling.finetuned"] = False
+    tiny.oracle.model.rotary_emb.inv_freq.zero_()
+    path = model.save(tmp_path / "model.gguf")
     assert relative_error(logits(path, weights="f32"), tiny.logits(IDS)) < 1e-4
 
 

@@ -10,6 +10,7 @@ import safetensors.numpy
 import citric_rs
 import tiny_models
 from agreement import decoding_error
+from citric_rs.quantize import convert
 from tiny_models import BITNET_FAMILIES, CITRIC_FAMILIES, FAMILIES, FLOAT_FAMILIES, relative_error
 
 IDS = tiny_models.tokens(70)
@@ -155,6 +156,14 @@ def test_the_spelling_that_transformers_saves(family, tmp_path):
         ("gemma3", {"final_logit_softcapping": 3.0}),
         ("gemma4", {"use_double_wide_mlp": True}),
         ("gemma4", {"hidden_size_per_layer_input": 0}),
+        ("llama", {"residual_multiplier": 0.5, "no_rope_layers": [1, 0, 1]}),
+        ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+        ("granite", {"embedding_multiplier": 12, "logits_scaling": 8}),
+        ("smollm3", {"no_rope_layers": [0, 1, 0, 1, 1]}),
+        ("smollm3", {"no_rope_layers": [0] * 5}),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 8}),
+        ("smollm3", {"sliding_window": 8}),
     ],
     ids=str,
 )
@@ -163,3 +172,31 @@ def test_variants(family, changes, tmp_path):
     expected = tiny.logits(IDS)
     assert relative_error(logits(tiny.save(tmp_path), weights="f32"), expected) < 1e-4
     assert relative_error(logits(tmp_path, weights="q8"), expected) < 0.1
+
+
+@pytest.mark.parametrize("divisor", [0.25, 8.0])
+def test_the_sketch_bounds_scaled_logits(divisor, tmp_path):
+    tiny = tiny_models.build("granite", vocab_size=8192, logits_scaling=divisor)
+    folder, replies = tiny.save(tmp_path), {}
+    for head in ("exact", "sketch"):
+        with citric_rs.load(folder, head=head) as llm:
+            assert llm.info.head == head
+            replies[head] = [
+                llm.generate(IDS, max_tokens=30, temperature=t, seed=0, ignore_eos=True).token_ids
+                for t in (0, 1.0)
+            ]
+    assert replies["sketch"] == replies["exact"]
+
+
+def test_conversion_is_the_same_with_the_residual_factor_in_the_weights(tmp_path):
+    """A power of two moves from the config into the output projections without rounding."""
+    found = []
+    for factor in (1.0, 0.25):
+        tiny = tiny_models.build("granite", residual_multiplier=factor)
+        for name, tensor in tiny.tensors.items():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                tensor /= factor
+        source, out = tiny.save(tmp_path / f"source-{factor}"), tmp_path / f"out-{factor}"
+        convert(source, out, weights="q4", windows=8, window_tokens=40)
+        found.append(logits(out, weights="f32"))
+    assert relative_error(*found) < 1e-4

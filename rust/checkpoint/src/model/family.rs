@@ -236,6 +236,31 @@ static FAMILIES: &[Family] = &[
         gguf: Gguf { architectures: &["gemma4"], infer: LLAMA.gguf.infer, ..GEMMA3.gguf },
         ..GEMMA3
     },
+    Family {
+        name: "granite",
+        multipliers: true,
+        hf: Hf { model_types: &["granite"], ..LLAMA.hf },
+        gguf: Gguf {
+            architectures: &["granite"],
+            rope_switch: Some("rope.scaling.finetuned"),
+            ..LLAMA.gguf
+        },
+        ..LLAMA
+    },
+    Family {
+        name: "smollm3",
+        windows: Windows::WithoutRope,
+        no_rope_period: Some(4),
+        hf: Hf {
+            model_types: &["smollm3"],
+            defaults: r#"{"max_position_embeddings": 32768, "num_key_value_heads": 4,
+                "rope_theta": 2e6, "tie_word_embeddings": true, "bos_token_id": 128000,
+                "eos_token_id": 128001}"#,
+            ..LLAMA.hf
+        },
+        gguf: Gguf { architectures: &["smollm3"], ..LLAMA.gguf },
+        ..LLAMA
+    },
 ];
 
 /// Gemma 3 27B scales scores by the root of `hidden / heads`, not of the head's size.
