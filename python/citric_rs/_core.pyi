@@ -5,7 +5,7 @@ answers Ctrl-C. All objects may be shared between threads. An engine that is clo
 was inherited through `fork`, raises `CitricError` at once.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from typing import Any, ClassVar, Literal, TypedDict, final, type_check_only
 
@@ -98,6 +98,9 @@ class MatrixCheck(TypedDict):
     name: str
     error: float  # relative to dense maths on the same rounded activations
     rounding_error: float  # relative to dense maths on unrounded ones
+
+def default_params() -> dict[str, Any]:
+    """Each of the `params` of `Engine.submit`, with its default."""
 
 def cpu() -> Cpu:
     """Describes this machine."""
@@ -297,38 +300,13 @@ class Engine:
         """The queues and the KV cache, once the current step is over."""
 
     def submit(
-        self,
-        prompt: Sequence[int],
-        *,
-        max_tokens: int = 128,
-        temperature: float = 0.7,
-        top_k: int = 40,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        repetition_penalty: float = 1.0,
-        repetition_window: int | None = None,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
-        logit_bias: Mapping[int, float] | None = None,
-        seed: int | None = None,
-        stop_tokens: Sequence[int] | None = None,
-        logprobs: int | None = None,
-        first_logits: int = 0,
-        speculate: int | None = None,
-        prefix_cache: bool = True,
-        exact_head: bool = False,
-        grammar: Grammar | None = None,
+        self, prompt: Sequence[int], *, grammar: Grammar | None = None, **params: Any
     ) -> Request:
         """Checks a request, queues it and returns at once.
 
-        Only `stop_tokens` end a reply early: the model's own are not added. `seed` is below
-        2**64, or None for a fresh one. `speculate` is a draft length of at most 31, or None
-        to choose one at each step. `prefix_cache=False` neither reads nor feeds the cache.
-
-        The repetition penalty applies once to each distinct token of prompt and output. With
-        `repetition_window`, it applies once per occurrence in that many latest tokens, which
-        is Citric's rule. `first_logits` asks for `Update.first_logits`. `exact_head` passes
-        the sketch by.
+        `params` are the fields of `Params` in `rust/engine/src/params.rs`, which explains them.
+        One that is None keeps its default. Only `stop_tokens` end a reply early: the model's own
+        are not added.
         """
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from citric_rs import _core
 from citric_rs.chat.tools import Form, form_of
 from citric_rs.errors import CitricError, RequestError
 from citric_rs.outputs import Chunk, Completion, Info
-from citric_rs.params import Params, integer
+from citric_rs.params import Keywords, Params
 from citric_rs.replies.reply import Reply
 from citric_rs.replies.splitting import THINKING, Splitter
+from citric_rs.support.converters import integer
 from citric_rs.text.constraints import Compiler, schema_source
 from citric_rs.text.detokenizer import Detokenizer
 
@@ -58,7 +59,7 @@ class LLM:
         self._prompt_tokenizer = tokenizer and tokenizer.within(self.info.context)
         self._capacity = engine.capacity()
 
-    def generate(self, prompt: Prompt, **params: Any) -> Completion:
+    def generate(self, prompt: Prompt, **params: Unpack[Keywords]) -> Completion:
         """The whole reply to one prompt."""
         reply = self.submit(prompt, Params.parse(params))
         try:
@@ -66,15 +67,15 @@ class LLM:
         finally:
             reply.cancel()
 
-    def stream(self, prompt: Prompt, **params: Any) -> Generator[Chunk, None, None]:
+    def stream(self, prompt: Prompt, **params: Unpack[Keywords]) -> Generator[Chunk, None, None]:
         """The reply as it is made. Closing or dropping the iterator cancels the request."""
         return self.submit(prompt, Params.parse(params)).stream()
 
-    def astream(self, prompt: Prompt, **params: Any) -> AsyncGenerator[Chunk, None]:
+    def astream(self, prompt: Prompt, **params: Unpack[Keywords]) -> AsyncGenerator[Chunk, None]:
         """As `stream`, for `async for`."""
         return self.submit(prompt, Params.parse(params)).astream()
 
-    def batch(self, prompts: Iterable[Prompt], **params: Any) -> list[Completion]:
+    def batch(self, prompts: Iterable[Prompt], **params: Unpack[Keywords]) -> list[Completion]:
         """The replies to several prompts, made together and returned in order."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise RequestError("batch takes a list of prompts; for one prompt, call generate")
@@ -113,23 +114,11 @@ class LLM:
         )
         handovers = self._control_ids(form.ends) if form else set()
         ends = () if params.ignore_eos else (*self.stop_tokens, *handovers)
-        room = max(self._capacity - len(ids), 1)
         request = self.engine.submit(
             ids,
-            max_tokens=room if params.max_tokens is None else params.max_tokens,
-            temperature=params.temperature,
-            top_k=params.top_k,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            repetition_penalty=params.repetition_penalty,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            logit_bias=params.logit_bias,
-            seed=params.seed,
-            stop_tokens=[*ends, *self._control_ids(params.stop)],
-            logprobs=params.logprobs,
-            speculate=None if params.speculate == "auto" else params.speculate,
             grammar=grammar,
+            stop_tokens=[*ends, *self._control_ids(params.stop)],
+            **params.for_engine(tokens_that_fit=max(self._capacity - len(ids), 1)),
         )
         # An answer is a text of its own; a continuation keeps the space that joins it on.
         after = () if _is_chat(prompt) else ids

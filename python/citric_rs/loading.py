@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from citric_rs import _core
 from citric_rs.llm import LLM
-from citric_rs.params import flag, integer
 from citric_rs.sources import seeds
 from citric_rs.sources.source import Source
 from citric_rs.support import environment, progress
+from citric_rs.support.converters import boolean, integer
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def load(
     for name in ("kv_budget", "threads", "context", "sketch_candidates"):
         if options[name] is not None:
             options[name] = integer(name, options[name])
-    flag("prefix_cache", prefix_cache)
+    boolean("prefix_cache", prefix_cache)
 
     source = Source.open(model, revision, checkpoint, pre_tokenizer)
     llm = _start(source, options, chat_template)

@@ -30,7 +30,7 @@ def keys_of(typed_dict):
 def parameters(function):
     """A definition's parameters and defaults, without annotations or `self`."""
     arguments = function.args
-    for argument in arguments.args + arguments.kwonlyargs:
+    for argument in filter(None, [*arguments.args, *arguments.kwonlyargs, arguments.kwarg]):
         argument.annotation = None
     arguments.posonlyargs = []
     arguments.args = [
@@ -99,12 +99,28 @@ def test_a_bad_option_is_refused_by_name(load, option):
 
 @pytest.mark.parametrize(
     "param",
-    [{"max_tokens": -1}, {"seed": 2**64}, {"seed": -1}, {"logit_bias": {-1: 1.0}}, {"top_p": 2}],
+    [
+        {"max_tokens": -1},
+        {"seed": 2**64},
+        {"seed": -1},
+        {"logit_bias": {-1: 1.0}},
+        {"top_p": 2},
+        {"stop_tokens": [2**40]},
+        {"speculate": -1},
+        {"logprobs": -1},
+    ],
     ids=str,
 )
 def test_a_bad_parameter_is_refused_by_name(load, param):
     with pytest.raises(RequestError, match=f"^{next(iter(param))} "):
         load().submit([5], **param)
+
+
+def test_an_unknown_or_mistyped_parameter_is_not_ignored(load):
+    with pytest.raises(RequestError, match="unknown field `temprature`"):
+        load().submit([5], temprature=1.0)
+    with pytest.raises(TypeError):
+        load().submit([5], temperature="1")
 
 
 @pytest.mark.parametrize("token", [-1, 259, 2**40])

@@ -10,8 +10,8 @@ import click
 
 from citric_rs import RequestError
 from citric_rs.cli.options import Callback, given
-from citric_rs.params import Params
-from citric_rs.support import text_files
+from citric_rs.params import DECLARED, Params
+from citric_rs.support import converters, text_files
 
 
 def _draft_length(text: str) -> int | str:
@@ -44,38 +44,29 @@ def _json_or_file(text: str) -> Any:
         raise click.BadParameter(f"{text!r} is not JSON: {error}") from error
 
 
-def _parameter(*flags: str, **settings: Any) -> Callable[[Callback], Callback]:
-    """A flag for a field of `Params`, which keeps the default."""
-    name = flags[0].removeprefix("--").replace("-", "_")
-    if (default := getattr(Params, name)) not in (None, ()):
-        settings["help"] = f"{settings.get('help', '')} Default: {default}.".lstrip()
-    return click.option(*flags, name, **settings)
+# How a flag is read, by the converter of its parameter. For any other converter it is a string.
+_READERS: dict[converters.Converter, dict[str, Any]] = {
+    converters.integer: {"type": int},
+    converters.optional_integer: {"type": int},
+    converters.number: {"type": float},
+    converters.boolean: {"type": bool},
+    converters.stop_strings: {"multiple": True},
+    converters.draft_length: {"type": _draft_length, "metavar": "N"},
+    converters.biases: {"type": _biases, "metavar": "JSON"},
+    converters.variables: {"type": _json_object, "metavar": "JSON"},
+    converters.json_schema: {"type": _json_or_file, "metavar": "JSON|FILE"},
+    converters.tool_list: {"type": _json_or_file, "metavar": "JSON|FILE"},
+}
 
 
-_FLAGS = (
-    _parameter("--max-tokens", "-n", type=int, help="-1 is as many as fit."),
-    _parameter("--temperature", "--temp", "-t", type=float, help="0 is greedy."),
-    _parameter("--top-k", type=int, help="0 is off."),
-    _parameter("--top-p", type=float),
-    _parameter("--min-p", type=float),
-    _parameter("--repetition-penalty", "--rep", type=float),
-    _parameter("--presence-penalty", type=float),
-    _parameter("--frequency-penalty", type=float),
-    _parameter("--logit-bias", type=_biases, metavar="JSON", help='Such as {"198": -5}.'),
-    _parameter("--seed", type=int),
-    _parameter("--stop", multiple=True, help="End before this text. May be repeated."),
-    click.option("--ignore-eos", is_flag=True, help="Carry on past end tokens."),
-    _parameter("--logprobs", type=int, metavar="N", help="Report each token and N rivals."),
-    _parameter("--speculate", "--spec", type=_draft_length, metavar="N", help="0 is off."),
-    _parameter(
-        "--json-schema", type=_json_or_file, metavar="JSON|FILE", help="The reply must fit it."
-    ),
-    _parameter("--regex", help="The reply must match it."),
-    _parameter("--tools", type=_json_or_file, metavar="JSON|FILE", help="A list, as for OpenAI."),
-    _parameter("--tool-choice", help="auto, none, required, or a tool's name."),
-    _parameter("--parallel-tool-calls", type=bool, help="Whether a reply may make several."),
-    _parameter("--template-args", type=_json_object, metavar="JSON", help="Template variables."),
-)
+def _flag(name: str) -> Callable[[Callback], Callback]:
+    """The flag shows its parameter's default, but leaves it to `Params` to apply."""
+    declared, default = DECLARED[name], getattr(Params, name)
+    spellings = [f"--{name.replace('_', '-')}", *declared.aliases]
+    if default is False:
+        return click.option(*spellings, name, is_flag=True, help=declared.help)
+    help = declared.help if default in (None, ()) else f"{declared.help} Default: {default}."
+    return click.option(*spellings, name, help=help.lstrip(), **_READERS.get(declared.convert, {}))
 
 
 def chosen(flags: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +76,6 @@ def chosen(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def parameter_options(command: Callback) -> Callback:
-    for flag in reversed(_FLAGS):
-        command = flag(command)
+    for name in reversed(DECLARED):
+        command = _flag(name)(command)
     return command

@@ -3,20 +3,24 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
 from typing import Any
 
 from citric_rs.jobs.rows import is_null
-from citric_rs.params import Params
+from citric_rs.params import DECLARED
+from citric_rs.support import converters
 
-_NAMES = frozenset(field.name for field in fields(Params))
-_TEXTS = ("stop", "regex", "tool_choice")
+# A cell for one of these is taken as it stands. The other cells are read as JSON.
+_TEXTS = frozenset(
+    name
+    for name, declared in DECLARED.items()
+    if declared.convert in (converters.string, converters.stop_strings, converters.tool_choice)
+)
 _LONGEST_TOKEN_ID = 20
 
 
 def names(row: Mapping[str, Any]) -> list[str]:
     """The fields of `row` that set a parameter."""
-    return [name for name, value in row.items() if name in _NAMES and not _is_gap(name, value)]
+    return [name for name, value in row.items() if name in DECLARED and not _is_gap(name, value)]
 
 
 def read(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,11 +15,11 @@ from citric_rs import __version__, _core
 from citric_rs.errors import ModelError, RequestError
 from citric_rs.evaluate import perplexity
 from citric_rs.evaluate.scorers import open_scorer
-from citric_rs.params import integer
 from citric_rs.quantize import allocation, folder, passes, qtea, ternary, uniform
 from citric_rs.quantize import calibration as texts
 from citric_rs.sources.source import Name, Source
 from citric_rs.support import dense, environment
+from citric_rs.support.converters import integer
 from citric_rs.support.progress import Progress, silent
 from citric_rs.support.tensor_files import Tensor
 

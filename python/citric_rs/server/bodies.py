@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
 from pydantic_core import from_json
 
 from citric_rs.params import Params
@@ -82,16 +83,31 @@ class ResponseFormat(_Strict):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class Body(_Strict):
-    """What both endpoints take. The fields from `top_k` on are not OpenAI's."""
+# The parameters that the API spells in a way of its own. `Body` and its subclasses translate them.
+_TRANSLATED = (
+    *("max_tokens", "logit_bias", "seed", "stop", "logprobs", "json_schema"),
+    *("tools", "tool_choice", "parallel_tool_calls", "template_args"),
+)
+# Every other parameter is a field of both endpoints, with the name and type that Python gives it.
+_PASSED_ON: dict[str, Any] = {
+    field.name: (field.type, field.default)
+    for field in fields(Params)
+    if field.name not in _TRANSLATED
+}
+_OPENAI_DEFAULTS = {"temperature": 1.0, "top_k": 0}
+
+if TYPE_CHECKING:
+    _PassedOn = _Strict
+else:
+    _PassedOn = create_model("_PassedOn", __base__=_Strict, **_PASSED_ON)
+
+
+class Body(_PassedOn):
+    """What both endpoints take."""
 
     model: str = ""
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     logit_bias: dict[str, float] = {}
     seed: int | None = None
     stop: str | _List[str] = []
@@ -99,14 +115,8 @@ class Body(_Strict):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
     repeat_penalty: float | None = None
-    """llama.cpp's name for it."""
-    ignore_eos: bool = False
-    speculate: int | Literal["auto"] = "auto"
-    regex: str | None = None
+    """llama.cpp's name for `repetition_penalty`."""
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
@@ -163,21 +173,19 @@ class Body(_Strict):
         )
 
     def _sampling(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        same = Body.model_fields.keys() & Params.__dataclass_fields__.keys()
-        values = {name: getattr(self, name) for name in same}
-        values |= {name: it for name, it in defaults.items() if name not in self.model_fields_set}
+        given = {name: getattr(self, name) for name in self.model_fields_set & _PASSED_ON.keys()}
         if self.repeat_penalty is not None:
-            is_set = "repetition_penalty" in self.model_fields_set
-            if is_set and self.repetition_penalty != self.repeat_penalty:
+            penalty = given.setdefault("repetition_penalty", self.repeat_penalty)
+            if penalty != self.repeat_penalty:
                 raise Refusal(
                     400,
                     "repeat_penalty is another name for repetition_penalty; give only one",
                     param="repeat_penalty",
                 )
-            values["repetition_penalty"] = self.repeat_penalty
+        values = {**_OPENAI_DEFAULTS, **defaults, **given}
         if values["top_k"] == -1:
             values["top_k"] = 0
-        if values["top_p"] == 0:  # The smallest nucleus is the best token alone.
+        if values.get("top_p") == 0:  # The smallest nucleus is the best token alone.
             values |= {"top_p": 1.0, "top_k": min(values["top_k"], 1) or 1}
         return values
 

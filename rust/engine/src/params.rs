@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
+
 use crate::Grammar;
 use crate::error::{Error, check_tokens, require};
 
@@ -34,7 +37,8 @@ impl Settings {
 }
 
 /// How many tokens to draft at each step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(untagged)]
 pub enum Speculate {
     /// As many as are likely to repay their measured cost.
     Auto,
@@ -43,12 +47,18 @@ pub enum Speculate {
 }
 
 /// The parameters of one reply.
-#[derive(Clone, Debug)]
+///
+/// The Python package sends them as one dict and takes their defaults from here, so it needs no
+/// Rust code beyond this file to set a new field.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Params {
+    #[serde(deserialize_with = "count")]
     pub max_tokens: usize,
     /// 0 is greedy.
     pub temperature: f32,
     /// 0 is off.
+    #[serde(deserialize_with = "count")]
     pub top_k: usize,
     pub top_p: f32,
     pub min_p: f32,
@@ -56,25 +66,33 @@ pub struct Params {
     /// and output.
     pub repetition_penalty: f32,
     /// Applies the repetition penalty once per occurrence in this many latest tokens instead.
+    #[serde(deserialize_with = "some_count")]
     pub repetition_window: Option<usize>,
     /// Subtracted from the logit of each token that the output holds.
     pub presence_penalty: f32,
     /// Subtracted once per occurrence in the output.
     pub frequency_penalty: f32,
+    #[serde(deserialize_with = "biases")]
     pub logit_bias: BTreeMap<u32, f32>,
     /// `None` draws a fresh one.
+    #[serde(deserialize_with = "seed")]
     pub seed: Option<u64>,
+    #[serde(deserialize_with = "tokens")]
     pub stop_tokens: Vec<u32>,
     /// Report each token's log-probability, with this many alternatives.
+    #[serde(deserialize_with = "some_count")]
     pub logprobs: Option<usize>,
     /// Report this many of the best logits after the prompt.
+    #[serde(deserialize_with = "count")]
     pub first_logits: usize,
+    #[serde(deserialize_with = "draft_length")]
     pub speculate: Speculate,
     /// Whether this request reads and feeds the prefix cache.
     pub prefix_cache: bool,
     /// Uses the exact head even where the sketch could serve.
     pub exact_head: bool,
     /// What the reply must match.
+    #[serde(skip)]
     pub grammar: Option<Grammar>,
 }
 
@@ -143,4 +161,43 @@ impl Params {
         check_tokens("logit_bias", self.logit_bias.keys(), vocab_size)?;
         check_tokens("stop_tokens", &self.stop_tokens, vocab_size)
     }
+}
+
+// Integers are read as `i128`, so that one out of range gets a message that says what is allowed.
+// Each message follows the name of its parameter.
+
+/// A count too large for `usize` is as good as unlimited.
+fn count<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
+    match i128::deserialize(input)? {
+        value @ ..0 => Err(D::Error::custom(format!("must be at least 0, not {value}"))),
+        value => Ok(value.try_into().unwrap_or(usize::MAX)),
+    }
+}
+
+fn some_count<'de, D: Deserializer<'de>>(input: D) -> Result<Option<usize>, D::Error> {
+    count(input).map(Some)
+}
+
+fn draft_length<'de, D: Deserializer<'de>>(input: D) -> Result<Speculate, D::Error> {
+    count(input).map(Speculate::Fixed)
+}
+
+fn seed<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    let value = i128::deserialize(input)?;
+    let refusal = |_| D::Error::custom(format!("must be from 0 to 2**64 - 1, not {value}"));
+    value.try_into().map(Some).map_err(refusal)
+}
+
+fn tokens<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<u32>, D::Error> {
+    Vec::deserialize(input)?.into_iter().map(token).collect()
+}
+
+fn biases<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<u32, f32>, D::Error> {
+    BTreeMap::deserialize(input)?.into_iter().map(|(id, bias)| Ok((token(id)?, bias))).collect()
+}
+
+fn token<E: serde::de::Error>(id: i128) -> Result<u32, E> {
+    id.try_into().map_err(|_| {
+        E::custom(format!("has token id {id}, which is out of range: no vocabulary has that id"))
+    })
 }

@@ -20,19 +20,11 @@ pub fn count(name: &'static str, value: Int) -> PyResult<usize> {
     Ok(value.try_into().unwrap_or(usize::MAX))
 }
 
-pub fn optional_count(name: &'static str, value: Option<Int>) -> PyResult<Option<usize>> {
-    value.map(|value| count(name, value)).transpose()
-}
-
 pub fn optional_positive(name: &'static str, value: Option<Int>) -> PyResult<Option<usize>> {
     match value {
         Some(value @ ..1) => refuse(name, "at least 1", value.to_string()),
-        _ => optional_count(name, value),
+        _ => value.map(|value| count(name, value)).transpose(),
     }
-}
-
-pub fn seed(value: Int) -> PyResult<u64> {
-    value.try_into().or_else(|_| refuse("seed", "from 0 to 2**64 - 1", value.to_string()))
 }
 
 pub fn token(place: &'static str, token: Int, vocab_size: usize) -> PyResult<u32> {

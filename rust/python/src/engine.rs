@@ -2,18 +2,19 @@
 
 use std::path::PathBuf;
 
-use citric_engine::{Params, Settings, Speculate};
+use citric_engine::Settings;
 use citric_model::{Info, Options};
 use numpy::{IntoPyArray, PyArray1, PyArray2, PyArrayMethods};
 use pyo3::prelude::*;
-use pyo3::types::PyMapping;
+use pyo3::types::PyDict;
 use pythonize::pythonize;
 
-use crate::arguments::{self, Int, count, optional_count, optional_positive};
+use crate::arguments::{self, Int, count, optional_positive};
 use crate::checkpoint::Checkpoint;
 use crate::errors::raise;
 use crate::exit::call_python;
 use crate::grammar::Grammar;
+use crate::params;
 use crate::relay::Callbacks;
 use crate::request::{Request, Scoring};
 use crate::waiting::answer;
@@ -85,62 +86,19 @@ impl Engine {
         Ok(pythonize(py, &answer(py, self.engine.usage())?)?)
     }
 
-    #[pyo3(signature = (
-        prompt, *, max_tokens=128, temperature=0.7, top_k=40, top_p=1.0, min_p=0.0,
-        repetition_penalty=1.0, repetition_window=None, presence_penalty=0.0,
-        frequency_penalty=0.0, logit_bias=None, seed=None, stop_tokens=None, logprobs=None,
-        first_logits=0, speculate=None, prefix_cache=true, exact_head=false, grammar=None,
-    ))]
-    #[expect(clippy::too_many_arguments)]
+    #[pyo3(signature = (prompt, *, grammar=None, **params))]
     fn submit(
         slf: &Bound<Self>,
         prompt: Vec<Int>,
-        max_tokens: Int,
-        temperature: f32,
-        top_k: Int,
-        top_p: f32,
-        min_p: f32,
-        repetition_penalty: f32,
-        repetition_window: Option<Int>,
-        presence_penalty: f32,
-        frequency_penalty: f32,
-        logit_bias: Option<Bound<PyMapping>>,
-        seed: Option<Int>,
-        stop_tokens: Option<Vec<Int>>,
-        logprobs: Option<Int>,
-        first_logits: Int,
-        speculate: Option<Int>,
-        prefix_cache: bool,
-        exact_head: bool,
         grammar: Option<&Grammar>,
+        params: Option<&Bound<PyDict>>,
     ) -> PyResult<Request> {
         let this = slf.get();
-        let biases = logit_bias.map(|biases| biases.items()?.extract()).transpose()?;
-        let (biased, biases): (Vec<Int>, Vec<f32>) =
-            biases.into_iter().flat_map(Vec::<(Int, f32)>::into_iter).unzip();
-        let params = Params {
-            max_tokens: count("max_tokens", max_tokens)?,
-            temperature,
-            top_k: count("top_k", top_k)?,
-            top_p,
-            min_p,
-            repetition_penalty,
-            repetition_window: optional_count("repetition_window", repetition_window)?,
-            presence_penalty,
-            frequency_penalty,
-            logit_bias: this.tokens("logit_bias", biased)?.into_iter().zip(biases).collect(),
-            seed: seed.map(arguments::seed).transpose()?,
-            stop_tokens: this.tokens("stop_tokens", stop_tokens.unwrap_or_default())?,
-            logprobs: optional_count("logprobs", logprobs)?,
-            first_logits: count("first_logits", first_logits)?,
-            speculate: optional_count("speculate", speculate)?
-                .map_or(Speculate::Auto, Speculate::Fixed),
-            prefix_cache,
-            exact_head,
-            grammar: grammar.map(|grammar| grammar.0.clone()),
-        };
+        let mut params = params.map(params::read).transpose()?.unwrap_or_default();
+        params.grammar = grammar.map(|grammar| grammar.0.clone());
+        let has_logprobs = params.logprobs.is_some();
         let request = this.engine.submit(this.prompt(prompt)?, params).map_err(raise)?;
-        Ok(Request::new(request, logprobs.is_some(), slf.clone().unbind()))
+        Ok(Request::new(request, has_logprobs, slf.clone().into_any().unbind()))
     }
 
     fn logits<'py>(

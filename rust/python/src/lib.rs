@@ -10,6 +10,7 @@ mod errors;
 mod exit;
 mod grammar;
 mod machine;
+mod params;
 mod relay;
 mod request;
 mod waiting;
@@ -23,6 +24,7 @@ mod module {
         engine::Engine,
         grammar::{Grammar, Vocabulary},
         machine::{check_kernels, cpu, limits},
+        params::default_params,
         request::{Doorbell, Request, Scoring, Update},
     };
 

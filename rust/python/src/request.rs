@@ -6,7 +6,6 @@ use citric_engine::{Finish, Logprobs, Pending};
 use pyo3::prelude::*;
 use pythonize::pythonize;
 
-use crate::engine::Engine;
 use crate::errors::{machine_error, raise};
 use crate::waiting::{wait, wait_for_ever};
 
@@ -15,11 +14,11 @@ pub struct Request {
     request: citric_engine::Request,
     has_logprobs: bool,
     /// A reply goes on when the last other reference to its engine is gone.
-    _engine: Py<Engine>,
+    _engine: Py<PyAny>,
 }
 
 impl Request {
-    pub fn new(request: citric_engine::Request, has_logprobs: bool, engine: Py<Engine>) -> Self {
+    pub fn new(request: citric_engine::Request, has_logprobs: bool, engine: Py<PyAny>) -> Self {
         Self { request, has_logprobs, _engine: engine }
     }
 

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::errors::{RequestError, raise};
 
-/// Python runs signal handlers only when asked, so a wait comes up for air this often.
+/// Python runs signal handlers only when asked, so a wait asks it this often.
 pub const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Repeats `attempt`, which waits for as long as it is told, until it succeeds or `timeout`
