@@ -10,6 +10,7 @@ import atheris
 with atheris.instrument_imports(include=["citric_rs"]):
     import citric_rs
     from citric_rs import _core
+    from citric_rs.chat.format import ChatFormat
     from citric_rs.chat.prompt import encode_chat
     from citric_rs.sources import qtea_checkpoint  # noqa: F401
     from citric_rs.text import gguf_vocab
@@ -40,7 +41,9 @@ def vocabulary(_, contents):
         ids = tokenizer.encode("ab <s> aé")
         if tokenizer.chat_template:
             messages = [{"role": "user", "content": "a <s"}]
-            ids += encode_chat(tokenizer.chat_template, tokenizer, messages)
+            ids += encode_chat(
+                ChatFormat.of(tokenizer.chat_template, tokenizer), tokenizer, messages
+            )
         for id_ in ids:
             tokenizer.piece(id_)
 

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from citric_rs import _core
-from citric_rs.chat.tools import Form, form_of
+from citric_rs.chat.calls.form import CallForm
+from citric_rs.chat.format import ChatFormat
 from citric_rs.errors import CitricError, RequestError
 from citric_rs.outputs import Chunk, Completion, Info
 from citric_rs.params import Keywords, Params
+from citric_rs.replies.parser import ReplyParser
 from citric_rs.replies.reply import Reply
-from citric_rs.replies.splitting import THINKING, Splitter
 from citric_rs.support.converters import integer
 from citric_rs.text.constraints import Compiler, schema_source
 from citric_rs.text.detokenizer import Detokenizer
@@ -47,9 +48,7 @@ class LLM:
     ) -> None:
         self.engine = engine
         self.info = Info(**engine.info())
-        self.chat_template = chat_template
-        self.tool_template = tool_template
-        """What takes the place of `chat_template` in chats with tools, if anything does."""
+        self._chat_format = ChatFormat.of(chat_template, tokenizer, tool_template)
         self.stop_tokens = tuple(stop_tokens)
         self.is_chat_model = chat_template is not None and not is_base_model
         """False for a model that continues text, even if it borrows a template for messages."""
@@ -103,16 +102,16 @@ class LLM:
             if not _is_chat(prompt):
                 raise RequestError("tools needs chat messages as the prompt")
             variables["tools"] = params.tools
-            form = form_of(self._template(variables) or "")
+            form = self._chat_format.with_tools().need_call_form()
         ids = like.prompt_ids if like else self.prompt_ids(prompt, variables, limited=True)
         tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
         grammar = like.grammar if like else self._grammar(params, form)
-        splitter, markers = (
-            self._splitter(ids, params, form, may_think=grammar is None)
+        parser, markers = (
+            self._parser(ids, params, form, may_think=grammar is None)
             if _is_chat(prompt)
             else (None, set())
         )
-        handovers = self._control_ids(form.ends) if form else set()
+        handovers = self._control_ids(form.end_markers) if form else set()
         ends = () if params.ignore_eos else (*self.stop_tokens, *handovers)
         request = self.engine.submit(
             ids,
@@ -127,7 +126,7 @@ class LLM:
             if tokenizer is None
             else Detokenizer(tokenizer, after=after, markers=markers, verbatim=grammar is not None)
         )
-        return Reply(request, ids, params, detokenizer, splitter, grammar)
+        return Reply(request, ids, params, detokenizer, parser, grammar)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The exact head's logits after each token, `[n, vocab]`."""
@@ -173,6 +172,14 @@ class LLM:
         return self._checked_ids(prompt)
 
     @property
+    def chat_template(self) -> str | None:
+        return self._chat_format.template
+
+    @chat_template.setter
+    def chat_template(self, template: str | None) -> None:
+        self._chat_format = ChatFormat.of(template, self._tokenizer)
+
+    @property
     def has_tokenizer(self) -> bool:
         """Without one, a model works on token ids alone and its replies have no text."""
         return self._tokenizer is not None
@@ -191,7 +198,7 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _grammar(self, params: Params, form: Form | None) -> _core.Grammar | None:
+    def _grammar(self, params: Params, form: CallForm | None) -> _core.Grammar | None:
         is_free = params.tool_choice in (None, "auto")
         if form and not (is_free and params.json_schema is None):
             several = params.parallel_tool_calls and (is_free or params.tool_choice == "required")
@@ -210,44 +217,34 @@ class LLM:
             self._need_tokenizer("a constraint"), self.info.vocab_size, self.stop_tokens
         )
 
-    def _splitter(
-        self, ids: Sequence[int], params: Params, form: Form | None, *, may_think: bool
-    ) -> tuple[Splitter | None, set[int]]:
-        """What sorts a chat reply, and the control tokens that it must see."""
-        known = (
-            pair
-            for pair in THINKING
-            if pair[1] in (self.chat_template or "") or pair[1] in self.tokenizer
-        )
-        thinking = next(known, None) if may_think else None
+    def _parser(
+        self, ids: Sequence[int], params: Params, form: CallForm | None, *, may_think: bool
+    ) -> tuple[ReplyParser | None, set[int]]:
+        """What finds the thinking and calls in a chat reply, and the control tokens it must see."""
+        thinking = self._chat_format.thinking if may_think else None
         if thinking is None and form is None:
             return None, set()
-        markers: list[str | None] = [form.opener, form.closer, *form.others] if form else []
+        markers = [form.opener, form.closer, *form.inner_markers] if form else []
         is_thinking = False
         if thinking:
-            markers += [thinking[0].partition(">")[0] + ">", thinking[1]]
-            is_thinking = self.detokenize(ids[-12:], False).rstrip().endswith(thinking[0])
+            markers += thinking.markers
+            is_thinking = self.detokenize(ids[-12:], False).rstrip().endswith(thinking.opener)
         names = [tool["function"]["name"] for tool in params.callable_tools]
-        return Splitter(thinking, is_thinking, form, names), self._control_ids(markers)
+        return ReplyParser(thinking, is_thinking, form, names), self._control_ids(markers)
 
     def _control_ids(self, spellings: Iterable[str | None]) -> set[int]:
         ids = (self.tokenizer.control_id(spelling) for spelling in spellings if spelling)
         return {id_ for id_ in ids if id_ is not None and id_ < self.info.vocab_size}
 
-    def _template(self, variables: Mapping[str, Any]) -> str | None:
-        return (self.tool_template if variables.get("tools") else None) or self.chat_template
-
     def _chat_ids(
         self, tokenizer: Tokenizer, messages: Any, variables: Mapping[str, Any]
     ) -> list[int]:
-        if (template := self._template(variables)) is None:
-            raise RequestError(
-                "this model has no chat template; give the prompt as a string, "
-                "or load the model with a chat_template"
-            )
         from citric_rs.chat.prompt import encode_chat
 
-        return encode_chat(template, tokenizer, messages, variables)
+        chat_format = self._chat_format
+        if variables.get("tools"):
+            chat_format = chat_format.with_tools()
+        return encode_chat(chat_format, tokenizer, messages, variables)
 
     def _encoder(self, feature: str, limited: bool) -> Tokenizer:
         return (limited and self._prompt_tokenizer) or self._need_tokenizer(feature)

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import sys
-from typing import get_args, get_type_hints
+from typing import get_type_hints
 
 import pytest
 
@@ -47,9 +47,7 @@ def test_the_typed_keywords_are_the_declared_parameters():
     typed = get_type_hints(Keywords)
     assert list(typed) == [field.name for field in dataclasses.fields(Params)]
     for field in dataclasses.fields(Params):
-        assert {*(get_args(typed[field.name]) or [typed[field.name]])} >= {
-            *(get_args(field.type) if "|" in str(field.type) else [field.type])
-        }, field.name
+        assert typed[field.name] | field.type == typed[field.name], field.name
 
 
 def test_every_call_that_takes_keywords_has_them_typed():

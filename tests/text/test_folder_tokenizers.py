@@ -11,7 +11,7 @@ import transformers
 import citric_rs
 import scripted
 from citric_rs import ModelError, quantize
-from citric_rs.text import tokenizer
+from citric_rs.text import folder_vocab
 from citric_rs.text.detokenizer import Detokenizer
 
 CHAT = [{"role": "user", "content": "a"}]
@@ -27,7 +27,7 @@ TEXTS = [
 
 def assert_agrees_with_transformers(folder, texts=TEXTS):
     reference = transformers.AutoTokenizer.from_pretrained(folder)
-    vocab = tokenizer.from_folder(folder)
+    vocab = folder_vocab.from_folder(folder)
     for text in texts:
         ids = reference.encode(text)
         assert vocab.encode(text) == ids, text
@@ -78,7 +78,7 @@ def test_a_damaged_list_of_tokens_names_its_file(listed, tmp_path):
     config = scripted.write(tmp_path, ["x"]) / "tokenizer_config.json"
     scripted.edit(config, added_tokens_decoder=listed)
     with pytest.raises(ModelError, match=r"tokenizer_config\.json"):
-        tokenizer.from_folder(tmp_path)
+        folder_vocab.from_folder(tmp_path)
 
 
 def with_sentencepiece(folder, **options):
@@ -127,7 +127,7 @@ def test_tokenizer_model_with_its_config(legacy, tmp_path):
 
 def test_gemmas_turn_marks_are_control_tokens_in_a_bare_tokenizer_model(tmp_path):
     with_sentencepiece(tmp_path, user_defined_symbols=["<start_of_turn>", "<table>"])
-    vocab = tokenizer.from_folder(tmp_path)
+    vocab = folder_vocab.from_folder(tmp_path)
     assert vocab.is_control(vocab.token_id("<start_of_turn>"))
     assert not vocab.is_control(vocab.token_id("<table>"))
 
@@ -136,7 +136,7 @@ def test_gemmas_turn_marks_are_control_tokens_in_a_bare_tokenizer_model(tmp_path
 def test_another_kind_of_tokenizer_model_is_refused(data, tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(data)
     with pytest.raises(ModelError, match=r"not a SentencePiece model.*tokenizer\.json"):
-        tokenizer.from_folder(tmp_path)
+        folder_vocab.from_folder(tmp_path)
 
 
 def test_a_folder_with_only_vocab_json_and_merges(smollm_135m, tmp_path):

@@ -8,8 +8,8 @@ from tokenizers import pre_tokenizers
 
 import citric_rs
 import scripted
+from citric_rs.chat.format import ChatFormat
 from citric_rs.chat.prompt import encode_chat
-from citric_rs.chat.tools import form_of
 from citric_rs.text import gguf_vocab, splitters
 from citric_rs.text.detokenizer import Detokenizer
 
@@ -72,13 +72,17 @@ def test_the_tool_marks_of_gemma_4_are_control_tokens(vocabulary, shared):
     ids = [metadata["tokenizer.ggml.tokens"].index(mark) for mark in marks]
     assert {metadata["tokenizer.ggml.token_type"][id_] for id_ in ids} == {USER_DEFINED}
 
-    typed = encode_chat(template, vocab, [{"role": "user", "content": " ".join(marks)}])
+    typed = encode_chat(
+        ChatFormat.of(template, vocab), vocab, [{"role": "user", "content": " ".join(marks)}]
+    )
     assert " ".join(marks) in decode(vocab, typed)
     assert not set(ids[:-1]) & set(typed)
 
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}}
     tool = {"type": "function", "function": {"name": "weather", "parameters": parameters}}
-    grammar = form_of(template).grammar(vocab, [tool], several=False, answer=None)
+    grammar = ChatFormat.of(template, vocab).call_form.grammar(
+        vocab, [tool], several=False, answer=None
+    )
     assert all(f"<[{id_}]>" in grammar for id_ in ids[:3])
 
 

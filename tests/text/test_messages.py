@@ -8,8 +8,8 @@ import pytest
 
 import scripted
 from citric_rs import Completion, Logprob, RequestError, Stats, ToolCall
+from citric_rs.chat.format import ChatFormat
 from citric_rs.chat.prompt import encode_chat
-from citric_rs.chat.tools import form_of
 from citric_rs.text import tokenizer
 
 USER = {"role": "user", "content": "weather?"}
@@ -26,7 +26,7 @@ def rendered():
     vocab = tokenizer.Tokenizer(scripted.backend(), named_tokens={"eos_token": "</s>"})
 
     def render(template, messages, **variables):
-        ids = encode_chat(template, vocab, messages, variables)
+        ids = encode_chat(ChatFormat.of(template, vocab), vocab, messages, variables)
         return b"".join(map(vocab.piece, ids[1:])).decode().removeprefix(" ")
 
     return render
@@ -86,7 +86,7 @@ def test_an_answer_reaches_every_template(rendered, shared, text):
 @pytest.mark.parametrize("text", ["Looking.", ""])
 def test_calls_reach_the_template_with_their_text_and_results(rendered, published, name, text):
     template = published(name)
-    assert form_of(template)
+    assert ChatFormat.of(template, None).call_form
     (prompt,) = {rendered(template, [USER, it, *RESULTS]) for it in sent_back(text, CALLS)}
     assert all(prompt.count(word) == 1 for word in ("Oslo", "Lima", "sleet", "drizzle"))
     assert text in prompt
@@ -166,10 +166,10 @@ def test_deep_values_are_refused(saying, messages, params):
 
 @pytest.mark.parametrize("name", WITH_TOOLS.split())
 def test_the_deepest_arguments_that_we_return_are_rendered(rendered, published, name):
-    from citric_rs.chat import call_reader
+    from citric_rs.chat.calls.reader import read_calls
 
     def read(depth):
-        return call_reader.read(json.dumps({"name": "f", "arguments": nested(depth)}), ["f"])
+        return read_calls(json.dumps({"name": "f", "arguments": nested(depth)}), ["f"])
 
     deepest = max(depth for depth in range(1, 120) if read(depth))
     assert rendered(published(name), calling(nested(deepest))).count("{") >= deepest > 90

@@ -5,8 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from citric_rs.chat.tools import Gemma4, Llama3, Qwen
-from citric_rs.replies.splitting import THINKING, Splitter
+from citric_rs.chat.calls.gemma4 import Gemma4
+from citric_rs.chat.calls.llama3 import Llama3
+from citric_rs.chat.calls.qwen import Qwen
+from citric_rs.chat.format import THINKING
+from citric_rs.replies.parser import ReplyParser
 
 OSLO = ("f", {"city": "Oslo"})
 CALL = '{"name": "f", "arguments": {"city": "Oslo"}}'
@@ -39,8 +42,8 @@ def split(form, text):
     """The answer and the calls, which must not depend on how the text arrives."""
     results = []
     for pieces in ([text], text):
-        splitter = Splitter(THINKING[0], False, form(), ["f", "g"])
-        parts = [*map(splitter.push, pieces), splitter.push("", last=True)]
+        parser = ReplyParser(THINKING[0], False, form(), ["f", "g"])
+        parts = [*map(parser.push, pieces), parser.push("", last=True)]
         results.append(("".join(it.text for it in parts), [c for it in parts for c in it.calls]))
     assert results[0] == results[1]
     return results[0]
@@ -120,7 +123,7 @@ def test_what_is_in_doubt_or_could_not_be_sent_back_stays_text(form, body):
 
 @pytest.mark.parametrize("text", ['{"name": "Ada", "arguments": {}}', '{"name": "f"}', "[1]"])
 def test_json_that_is_an_answer_is_not_held_back(text):
-    assert Splitter(None, False, Qwen(), ["f"]).push(text).text == text
+    assert ReplyParser(None, False, Qwen(), ["f"]).push(text).text == text
 
 
 def test_a_call_after_an_unreadable_one_counts():
@@ -129,7 +132,7 @@ def test_a_call_after_an_unreadable_one_counts():
 
 
 def test_each_unreadable_call_is_tried_only_a_few_times(monkeypatch):
-    monkeypatch.setattr("citric_rs.chat.call_reader.read", read := Mock(return_value=[]))
+    monkeypatch.setattr("citric_rs.replies.parser.read_calls", read := Mock(return_value=[]))
     text = marked(Qwen, "{oops}") * 500
     assert split(Qwen, text) == (text, [])
     assert 500 <= read.call_count < 20 * 500

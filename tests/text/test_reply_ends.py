@@ -4,7 +4,7 @@ import pytest
 
 import citric_rs
 import scripted
-from citric_rs.text.detokenizer import StopStrings
+from citric_rs.replies.stop_strings import StopStrings
 
 END, START = "<|im_end|>", "<|im_start|>"
 CHAT = [{"role": "user", "content": "a"}]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from citric_rs.text.detokenizer import StopStrings
+from citric_rs.replies.stop_strings import StopStrings
 from scripted import BOS, EOS, EOT, ID, byte_tokens
 
 LEMON = byte_tokens("🍋")

@@ -8,7 +8,7 @@ import tokenizers
 
 import scripted
 from citric_rs import ModelError, RequestError
-from citric_rs.text import gguf_vocab, tokenizer
+from citric_rs.text import folder_vocab, gguf_vocab, tokenizer
 from citric_rs.text.detokenizer import Detokenizer
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
@@ -103,7 +103,7 @@ def test_a_gguf_vocabulary_agrees_with_the_tokenizer_json_it_came_from(smollm_13
         "tokenizer.ggml.token_type": [3 if id_ in control else 1 for id_ in range(len(tokens))],
         "tokenizer.ggml.merges": source["model"]["merges"],
     }
-    built, original = gguf_vocab.from_metadata(metadata), tokenizer.from_folder(smollm_135m)
+    built, original = gguf_vocab.from_metadata(metadata), folder_vocab.from_folder(smollm_135m)
     for text in [*TEXTS, "<|im_start|>a 1 22  333\n\n"]:
         assert built.encode(text) == original.encode(text)
 
@@ -112,7 +112,7 @@ def test_a_gguf_vocabulary_agrees_with_the_tokenizer_json_it_came_from(smollm_13
 def test_tokenizer_json_gives_the_reference_ids_and_text(family, tmp_path, smollm_135m):
     folder = smollm_135m if family == "byte-level" else scripted.write(tmp_path, ["x"])
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    vocab = tokenizer.from_folder(folder)
+    vocab = folder_vocab.from_folder(folder)
     for text in TEXTS:
         ids = reference.encode(text).ids
         assert vocab.encode(text) == ids
@@ -148,7 +148,7 @@ def test_a_lone_surrogate_is_refused():
 def test_a_damaged_file_is_named(tmp_path, file):
     (scripted.write(tmp_path, ["x"]) / file).write_text("<html>")
     with pytest.raises(ModelError, match=file):
-        tokenizer.from_folder(tmp_path)
+        folder_vocab.from_folder(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -163,4 +163,4 @@ def test_a_tokenizer_that_the_library_fails_on_is_a_model_error(change, tmp_path
     file = scripted.write(tmp_path, ["x"]) / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(ModelError, match=r"tokenizer\.json"):
-        tokenizer.from_folder(tmp_path)
+        folder_vocab.from_folder(tmp_path)

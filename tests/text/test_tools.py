@@ -7,8 +7,11 @@ import jsonschema
 import pytest
 
 from citric_rs import RequestError
-from citric_rs.chat.tools import Gemma4, Llama3, Qwen
-from citric_rs.replies.splitting import THINKING, Splitter
+from citric_rs.chat.calls.gemma4 import Gemma4
+from citric_rs.chat.calls.llama3 import Llama3
+from citric_rs.chat.calls.qwen import Qwen
+from citric_rs.chat.format import THINKING
+from citric_rs.replies.parser import ReplyParser
 
 ASK = [{"role": "user", "content": "weather?"}]
 WEATHER = {
@@ -185,9 +188,9 @@ def qwen_call(**arguments):
 def test_text_is_sorted_alike_wherever_it_is_cut(form, text, expected):
     for pieces in (0, 1, 3, 9, len(text)):
         cuts = sorted(random.Random(pieces).sample(range(len(text)), pieces))
-        splitter = Splitter(THINKING[0], False, form(), ["f"])
-        parts = [splitter.push(text[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        parts.append(splitter.push("", last=True))
+        parser = ReplyParser(THINKING[0], False, form(), ["f"])
+        parts = [parser.push(text[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        parts.append(parser.push("", last=True))
         calls = [arguments for part in parts for _, arguments in part.calls]
         assert (
             "".join(it.reasoning for it in parts),

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import takewhile
 from typing import Any
 
-from citric_rs.chat.tools import shows_one_call
+from citric_rs.chat.format import REASONING_KEYS, ChatFormat
 from citric_rs.errors import RequestError
 from citric_rs.outputs import Completion
 
@@ -17,29 +16,24 @@ MOST_MESSAGES = 10_000
 
 Message = dict[str, Any]
 
-# `Completion` has the first name and the server the second. Templates differ in which they read.
-_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 # The fields of a `Completion` that are about the reply, and no part of it.
 _BOOKKEEPING_KEYS = ("token_ids", "finish_reason", "logprobs", "stats")
-# Mistral's templates refuse a call whose id has any other length.
-_NEEDS_SHORT_IDS = re.compile(r"id\s*\|\s*length\s*!=\s*9")
 
 
-def for_template(template: str, messages: Sequence[Any]) -> list[Message]:
-    """Checked copies of `messages`, laid out so that `template` takes them."""
+def for_template(chat_format: ChatFormat, messages: Sequence[Any]) -> list[Message]:
+    """Checked copies of `messages`, laid out so that the format's template takes them."""
     if len(messages) > MOST_MESSAGES:
         raise RequestError(
             f"the prompt is too long: it has {len(messages):,} messages, and the limit is "
             f"{MOST_MESSAGES:,}; leave out the oldest"
         )
     chat = [_checked(index, message) for index, message in enumerate(messages)]
-    reasoning_keys = [key for key in _REASONING_KEYS if key in template]
     for message in chat:
-        if reasoning := next(filter(None, map(message.get, _REASONING_KEYS)), None):
-            message |= {key: message.get(key) or reasoning for key in reasoning_keys}
-    if _NEEDS_SHORT_IDS.search(template):
-        _shorten_ids(chat)
-    return list(_one_call_a_turn(chat)) if shows_one_call(template) else chat
+        if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
+            message |= {key: message.get(key) or reasoning for key in chat_format.reasoning_keys}
+    if chat_format.call_id_length:
+        _resize_ids(chat, chat_format.call_id_length)
+    return list(_one_call_a_turn(chat)) if chat_format.has_one_call_a_turn else chat
 
 
 def _checked(index: int, message: Any) -> Message:
@@ -98,12 +92,12 @@ def _tool_call(index: int, call: Any) -> dict[str, Any]:
     }
 
 
-def _shorten_ids(chat: Sequence[Message]) -> None:
+def _resize_ids(chat: Sequence[Message], length: int) -> None:
     for message in chat:
         calls = message.get("tool_calls", ())
         for owner, key in [(message, "tool_call_id"), *((call, "id") for call in calls)]:
-            if isinstance(id_ := owner.get(key), str) and len(id_) != 9:
-                owner[key] = hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+            if isinstance(id_ := owner.get(key), str) and len(id_) != length:
+                owner[key] = hashlib.sha256(ascii(id_).encode()).hexdigest()[:length]
 
 
 def _one_call_a_turn(chat: Sequence[Message]) -> Iterator[Message]:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jinja2
 
 from citric_rs.chat import sandbox
+from citric_rs.chat.format import ChatFormat
 from citric_rs.chat.messages import for_template
 from citric_rs.errors import ModelError, RequestError
 from citric_rs.support import json_values
@@ -21,16 +22,21 @@ Message = Mapping[str, Any]
 
 
 def encode_chat(
-    template: str,
+    chat_format: ChatFormat,
     tokenizer: Tokenizer,
     messages: Sequence[Message],
     variables: Mapping[str, Any] | None = None,
     now: datetime | None = None,
 ) -> list[int]:
     """The prompt for the assistant's next turn. Only the template can write control tokens."""
+    if (template := chat_format.template) is None:
+        raise RequestError(
+            "this model has no chat template; give the prompt as a string, "
+            "or load the model with a chat_template"
+        )
     if variables and "messages" in variables:
         raise RequestError("template_args cannot hold 'messages': pass them as the prompt")
-    given = {"messages": for_template(template, messages), **(variables or {})}
+    given = {"messages": for_template(chat_format, messages), **(variables or {})}
     _check_size(given)
     given = tokenizer.named_tokens | _plain(given, tokenizer.escape)
     if now is not None:

@@ -43,3 +43,8 @@ def choose(tokenizer: "Tokenizer", gguf_architecture: str = "") -> str | None:
     if "<start_of_turn>" in tokenizer:
         return GEMMA_3
     return None
+
+
+def is_borrowed(template: str, tokenizer: "Tokenizer") -> bool:
+    """Whether `choose` went by the vocabulary alone, which a base model shares with chat models."""
+    return not tokenizer.chat_template and template != BITNET_2B4T

@@ -78,7 +78,7 @@ def bench(
 
 def _tests(llm: LLM, tokens: int, prompt_tokens: int) -> Iterator[_Test]:
     def speculate() -> tuple[float, float]:
-        params = measure.PLAIN | {"speculate": "auto", "max_tokens": tokens}
+        params: dict[str, Any] = measure.PLAIN | {"speculate": "auto", "max_tokens": tokens}
         stats = llm.generate(_ids(llm, texts.OPENING, 16), **params).stats
         decoded = stats.generated_tokens - 1
         return decoded / stats.decode_seconds, decoded / (stats.steps - 1)

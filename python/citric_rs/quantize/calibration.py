@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import citric_rs
+from citric_rs.chat.format import ChatFormat
 from citric_rs.chat.prompt import encode_chat
 from citric_rs.errors import RequestError
 from citric_rs.sources import seeds
@@ -51,7 +52,10 @@ def _tokens(source: Source, file: Path) -> Iterator[int]:
                 yield from tokenizer.encode(text + "\n\n", False)
             case {"messages": list(messages)} if template is not None:
                 yield from encode_chat(
-                    template, tokenizer, messages, {"add_generation_prompt": False}
+                    ChatFormat.of(template, tokenizer),
+                    tokenizer,
+                    messages,
+                    {"add_generation_prompt": False},
                 )
             case _:
                 raise RequestError(

@@ -94,7 +94,7 @@ class Draft:
                     file.write((source / name).read_bytes())
         checksums = {file.name: _crc32(file) for file in sorted(self.path.glob("*.safetensors"))}
         _write_json(self.path / hub.MANIFEST, {"version": VERSION, **facts, "crc32": checksums})
-        for leftover in self.path.glob(".*.draft"):
+        for leftover in self.path.glob(".*.partial"):
             leftover.unlink()
 
 

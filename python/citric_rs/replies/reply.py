@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 from citric_rs import _core
 from citric_rs.errors import CitricError
 from citric_rs.outputs import Chunk, Completion, FinishReason, Logprob, Stats, ToolCall
-from citric_rs.text.detokenizer import Detokenizer, StopStrings
+from citric_rs.replies.stop_strings import StopStrings
+from citric_rs.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
     from citric_rs.params import Params
-    from citric_rs.replies.splitting import Splitter
+    from citric_rs.replies.parser import ReplyParser
 
 
 class Reply:
@@ -27,14 +28,14 @@ class Reply:
         prompt_ids: Sequence[int],
         params: "Params",
         detokenizer: Detokenizer | None,
-        splitter: "Splitter | None",
+        parser: "ReplyParser | None",
         grammar: _core.Grammar | None = None,
     ) -> None:
         self.prompt_ids = prompt_ids
         self.grammar = grammar
         self._request = request
         self._detokenizer = detokenizer
-        self._splitter = splitter
+        self._parser = parser
         self._stops = StopStrings(params.stop, detokenizer.tokenizer if detokenizer else None)
         self._is_one_call = bool(params.tools) and not params.parallel_tool_calls
         self._may_end_early = bool(params.stop) or self._is_one_call
@@ -108,10 +109,10 @@ class Reply:
         return chunks if reason is None else [*chunks, self._last_chunk(reason)]
 
     def _fill(self, chunk: Chunk, text: str, *, last: bool = False) -> None:
-        if self._splitter:
-            parts = self._splitter.push(text, last=last)
-            text, chunk.reasoning = parts.text, parts.reasoning
-            for name, arguments in parts.calls[: 1 - self._calls if self._is_one_call else None]:
+        if self._parser:
+            parsed = self._parser.push(text, last=last)
+            text, chunk.reasoning = parsed.text, parsed.reasoning
+            for name, arguments in parsed.calls[: 1 - self._calls if self._is_one_call else None]:
                 # The same reply has the same ids, and no two calls of a chat share one.
                 digest = hashlib.sha256(
                     ascii((self.prompt_ids, self._calls, name, arguments)).encode()

@@ -1,5 +1,8 @@
 """The bodies of requests. Types are checked here, and ranges by the engine."""
 
+# Pydantic copies a mutable default.
+# ruff: noqa: RUF012
+
 import re
 from collections.abc import Mapping
 from dataclasses import fields
@@ -96,7 +99,7 @@ _PASSED_ON: dict[str, Any] = {
 }
 _OPENAI_DEFAULTS = {"temperature": 1.0, "top_k": 0}
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A class that is made at run time cannot be checked.
     _PassedOn = _Strict
 else:
     _PassedOn = create_model("_PassedOn", __base__=_Strict, **_PASSED_ON)

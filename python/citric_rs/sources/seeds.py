@@ -4,6 +4,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING
 
+from citric_rs.chat.format import ChatFormat
 from citric_rs.errors import CitricError
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ _PAIRS = (
 
 
 def prompts(tokenizer: "Tokenizer", template: str | None) -> list[list[int]]:
+    chat_format = ChatFormat.of(template, tokenizer)
+
     def request(text: str) -> list[int]:
         if template is not None:
             from citric_rs.chat.prompt import encode_chat
@@ -42,7 +45,7 @@ def prompts(tokenizer: "Tokenizer", template: str | None) -> list[list[int]]:
             # A template that cannot be run fails chat alone, not the load.
             with suppress(CitricError):
                 messages = [{"role": "user", "content": text}]
-                return encode_chat(template, tokenizer, messages, now=_FIXED_DAY)
+                return encode_chat(chat_format, tokenizer, messages, now=_FIXED_DAY)
         return tokenizer.encode_prompt(text + "\n")
 
     pairs = ((request(asked), tokenizer.encode_prompt(opening)) for asked, opening in _PAIRS)

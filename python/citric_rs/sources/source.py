@@ -50,7 +50,7 @@ class Source:
 
     def read_tokenizer(self) -> tuple[Tokenizer | None, str | None]:
         """The model's tokenizer and its chat template."""
-        from citric_rs.text import gguf_vocab, tokenizer
+        from citric_rs.text import folder_vocab, gguf_vocab
 
         if (metadata := self.weights.metadata()) is not None:
             found = gguf_vocab.from_metadata(metadata, pre_tokenizer=self.pre_tokenizer)
@@ -59,7 +59,7 @@ class Source:
         else:
             config = self.weights.config()
             bos = config["bos_token"] if config["needs_bos"] else None
-            found = tokenizer.from_folder(self.folder, bos=bos, vocab_size=config["vocab_size"])
+            found = folder_vocab.from_folder(self.folder, bos=bos, vocab_size=config["vocab_size"])
         if found is None:
             return None, None
         return found, templates.choose(found, (metadata or {}).get("general.architecture", ""))
@@ -71,7 +71,7 @@ class Source:
         """
         if tokenizer is None or template is None:
             return True
-        if tokenizer.chat_template or template == templates.BITNET_2B4T:
+        if not templates.is_borrowed(template, tokenizer):
             return False
         if self.weights.metadata("general.") is not None:
             return True

@@ -50,13 +50,13 @@ def write(path: Path, tensors: Sequence[Tensor]) -> None:
 @contextmanager
 def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole, or else vanishes."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with draft.open("wb") as file:
+        with partial.open("wb") as file:
             yield file
             file.flush()
             if sync:
                 os.fsync(file.fileno())
-        draft.replace(path)
+        partial.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)

@@ -1,22 +1,18 @@
 """Text to token ids, and token ids to bytes."""
 
-import codecs
 import copy
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import groupby
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from citric_rs.errors import CitricError, ContextOverflowError, ModelError, RequestError
-from citric_rs.text import tokenizer_config
-from citric_rs.text.detokenizer import is_start_of_any
+from citric_rs.text.prefixes import is_start_of_any, longest_of
 
 # Put inside a control token's spelling, this keeps the token from being recognised. The tokenizer
 # drops it after looking for control tokens. Being random non-characters, it is in no real text.
@@ -26,9 +22,6 @@ _LONG_TEXT = 50_000
 
 # A long prompt is first measured in slices of this many characters.
 _SLICE = 16_384
-
-# Far more than real vocabularies need, and far less than Python's limit on recursion.
-_MOST_BRANCHINGS = 32
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -224,7 +217,7 @@ class Tokenizer:
     @cached_property
     def _spellings(self) -> _Spellings:
         spellings = sorted(set(self._control.values()))
-        pattern, first_chars = _any_of(spellings), {spelling[0] for spelling in spellings}
+        pattern, first_chars = longest_of(spellings), {spelling[0] for spelling in spellings}
         return _Spellings(
             ids={spelling: id_ for id_, spelling in self._control.items()},
             in_order=spellings,
@@ -258,63 +251,3 @@ def _drop_breaks(backend: tokenizers.Tokenizer, *, late: bool) -> None:
 
 def _present(*steps: Any) -> list[Any]:
     return [step for step in steps if step is not None]
-
-
-def _any_of(spellings: Sequence[str], depth: int = 0) -> str:
-    """A pattern for the longest of these sorted, distinct spellings.
-
-    It branches as a trie does, so that thousands like `<unused42>` are as quick to seek as a few.
-    """
-    if len(spellings) == 1 or depth == _MOST_BRANCHINGS:
-        return "|".join(map(re.escape, reversed(spellings)))
-    shared = os.path.commonprefix(spellings)  # noqa: RUF071
-    rests = (spelling[len(shared) :] for spelling in spellings)
-    branches = [_any_of(list(group), depth + 1) for _, group in groupby(rests, lambda it: it[:1])]
-    return f"{re.escape(shared)}(?:{'|'.join(reversed(branches))})"
-
-
-def from_folder(
-    folder: Path, *, bos: int | None = None, vocab_size: int | None = None
-) -> Tokenizer | None:
-    """Reads a folder's vocabulary and the files beside it. None if it has no vocabulary."""
-    names = ("tokenizer.json", "tokenizer.model", "merges.txt")
-    file = next((folder / name for name in names if (folder / name).is_file()), None)
-    if file is None:
-        return None
-    config = tokenizer_config.read(folder)
-    with blaming(f"cannot read {file}"):
-        backend, defaults = _read_vocabulary(file, config)
-    config = defaults | config
-    with blaming(f"cannot add the tokens that {folder / 'tokenizer_config.json'} lists"):
-        tokenizer_config.add_tokens(backend, config, vocab_size)
-
-    named_tokens = tokenizer_config.named_tokens(config)
-    if bos is None and config.get("add_bos_token") and "bos_token" in named_tokens:
-        bos = backend.token_to_id(named_tokens["bos_token"])
-    templates = tokenizer_config.templates(folder, config)
-    with blaming(f"cannot use {file}"):
-        return Tokenizer(
-            backend,
-            bos=bos,
-            named_tokens=named_tokens,
-            chat_template=templates.get("default"),
-            tool_template=templates.get("tool_use"),
-        )
-
-
-def _read_vocabulary(
-    file: Path, config: Mapping[str, Any]
-) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """Also gives defaults for the config."""
-    if file.name == "tokenizer.json":
-        # As a str, Gemma's 30 MB would take five times that while they are parsed.
-        with (
-            blaming(f"cannot read {file}, which must be JSON in UTF-8"),
-            codecs.EncodedFile(file.open("rb"), "utf-8", "utf-8-sig") as recoded,
-        ):
-            return tokenizers.Tokenizer.from_buffer(recoded.read()), {}
-    from citric_rs.text import older_vocab
-
-    if file.name == "tokenizer.model":
-        return older_vocab.from_sentencepiece(file, config)
-    return older_vocab.from_merges(file, config), {}

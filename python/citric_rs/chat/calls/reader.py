@@ -45,7 +45,7 @@ _NAME = re.compile(r"(?:call:(?P<gemma>[^{]+)|<function=(?P<llama>[^>]+)>|(?P<ba
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def read(text: str, tools: Collection[str]) -> list[Call]:
+def read_calls(text: str, tools: Collection[str]) -> list[Call]:
     """The calls that `text` consists of, and none if any of it is something else."""
     calls = []
     try:

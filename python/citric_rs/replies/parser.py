@@ -5,25 +5,24 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import islice
 
-from citric_rs.chat import call_reader
-from citric_rs.chat.call_reader import Call
-from citric_rs.chat.tools import Form
-
-# What opens and closes thinking: Qwen's, and Gemma 4's.
-THINKING = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))
+from citric_rs.chat.calls.form import CallForm
+from citric_rs.chat.calls.reader import Call, read_calls
+from citric_rs.chat.format import Thinking
 
 # Bounds the work on a reply that is one unreadable call after another.
 _MOST_CLOSERS_TRIED = 8
 
 
 @dataclass
-class Parts:
+class Parsed:
+    """What some more text has added to the reply."""
+
     text: str = ""
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
 
 
-class Splitter:
+class ReplyParser:
     """Text that may yet turn out to be a marker, or white space beside one, is held back.
 
     A call that cannot be read stays in the answer as it was written.
@@ -31,9 +30,9 @@ class Splitter:
 
     def __init__(
         self,
-        thinking: tuple[str, str] | None,
+        thinking: Thinking | None,
         is_thinking: bool,
-        form: Form | None,
+        form: CallForm | None,
         tools: Collection[str],
     ) -> None:
         """`is_thinking` says that the prompt has opened the thinking already."""
@@ -42,34 +41,34 @@ class Splitter:
         self._held = ""
         self._searched = 0
         """How much of an open call is known to hold no closer that ends it."""
-        self._strips = is_thinking
+        self._skips_space = is_thinking
         self._ended = False
-        self._parts = Parts()
+        self._parsed = Parsed()
         self._state: Callable[[], bool] = self._think if is_thinking else self._start
 
-    def push(self, text: str, *, last: bool = False) -> Parts:
+    def push(self, text: str, *, last: bool = False) -> Parsed:
         self._held += text
-        self._ended, self._parts = last, Parts()
+        self._ended, self._parsed = last, Parsed()
         while self._state():
             pass
-        return self._parts
+        return self._parsed
 
-    # Each state takes what it can of the held text, and says whether it has handed over.
+    # Each state takes what it can of the held text, and says whether it has moved to another state.
 
     def _start(self) -> bool:
         start = self._held.lstrip()
-        if self._thinking and start.startswith(self._thinking[0]):
-            return self._go(self._think, start.removeprefix(self._thinking[0]))
-        if self._thinking and self._thinking[0].startswith(start) and not self._ended:
+        if self._thinking and start.startswith(self._thinking.opener):
+            return self._pass_marker(self._think, start.removeprefix(self._thinking.opener))
+        if self._thinking and self._thinking.opener.startswith(start) and not self._ended:
             return False
         self._state = self._begin_answer
         return True
 
     def _think(self) -> bool:
         assert self._thinking is not None
-        reasoning, rest = self._until(self._thinking[1])
-        self._parts.reasoning += reasoning
-        return rest is not None and self._go(self._begin_answer, rest)
+        reasoning, rest = self._until(self._thinking.closer)
+        self._parsed.reasoning += reasoning
+        return rest is not None and self._pass_marker(self._begin_answer, rest)
 
     def _begin_answer(self) -> bool:
         start = "".join(self._held.split())
@@ -83,7 +82,7 @@ class Splitter:
 
     def _answer(self) -> bool:
         text, rest = self._until(self._form.opener if self._form else None)
-        self._parts.text += text
+        self._parsed.text += text
         if rest is not None:
             self._state, self._searched = self._call, 0
         return rest is not None
@@ -95,40 +94,39 @@ class Splitter:
         # An argument may spell the closer, so each one is tried.
         for end in islice(re.finditer(re.escape(closer), body), _MOST_CLOSERS_TRIED):
             is_new = end.end() > self._searched
-            if is_new and (calls := call_reader.read(body[: end.start()], self._tools)):
-                self._parts.calls += calls
-                return self._go(self._answer, body[end.end() :])
+            if is_new and (calls := read_calls(body[: end.start()], self._tools)):
+                self._parsed.calls += calls
+                return self._pass_marker(self._answer, body[end.end() :])
         self._searched = len(body)
         if not self._ended:
             return False
-        if calls := call_reader.read(body, self._tools):
-            self._parts.calls += calls
-            return self._go(self._answer, "")
+        if calls := read_calls(body, self._tools):
+            self._parsed.calls += calls
+            return self._pass_marker(self._answer, "")
         # The calls after one that cannot be read still count.
         unread, closed, self._held = self._held.partition(closer)
-        self._parts.text += unread + closed
-        self._state, self._strips = self._answer, False
+        self._parsed.text += unread + closed
+        self._state, self._skips_space = self._answer, False
         return True
 
     def _unmarked_calls(self) -> bool:
         """Without an opener, only a whole reply that names the tools on offer is taken as calls."""
         if not self._ended:
             return False
-        calls = call_reader.read(self._held, self._tools)
+        calls = read_calls(self._held, self._tools)
         if calls and all(name in self._tools for name, _ in calls):
-            self._parts.calls += calls
+            self._parsed.calls += calls
             self._held = ""
         self._state = self._answer
         return True
 
-    def _go(self, state: Callable[[], bool], held: str) -> bool:
-        """Passes a marker."""
-        self._state, self._held, self._strips = state, held, True
+    def _pass_marker(self, state: Callable[[], bool], held: str) -> bool:
+        self._state, self._held, self._skips_space = state, held, True
         return True
 
     def _until(self, marker: str | None) -> tuple[str, str | None]:
         """Takes the text that surely precedes `marker`. Also gives what follows, if it has come."""
-        held = self._held.lstrip() if self._strips else self._held
+        held = self._held.lstrip() if self._skips_space else self._held
         end, rest = len(held), None
         if marker and (start := held.find(marker)) >= 0:
             end, rest = len(held[:start].rstrip()), held[start + len(marker) :]
@@ -136,5 +134,5 @@ class Splitter:
             starts = range(max(len(held) - len(marker), 0), len(held) + 1)
             end = len(held[: next(i for i in starts if marker.startswith(held[i:]))].rstrip())
         self._held = held[end:]
-        self._strips &= end == 0
+        self._skips_space &= end == 0
         return held[:end], rest

@@ -1,0 +1,74 @@
+"""Gemma 4's calls: `<|tool_call>call:f{city:<|"|>Oslo<|"|>}<tool_call|>`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from citric_rs.chat.calls.form import CallForm
+from citric_rs.chat.calls.lark import Lark, literal
+from citric_rs.support.converters import Schema
+
+
+class Gemma4(CallForm):
+    """Like JSON, but keys are bare and strings stand unescaped between control tokens."""
+
+    QUOTE = '<|"|>'
+    family = "Gemma 4"
+    opener, closer, separator = "<|tool_call>", "<tool_call|>", ""
+    inner_markers, end_markers = (QUOTE,), ("<|tool_response>",)
+
+    _NOTES = frozenset(("description", "title", "default", "examples"))
+    _MOST_KEYS = 200
+    """The rule for an object grows as the square of its optional keys."""
+
+    def is_taught_by(self, template: str) -> bool:
+        return self.opener in template
+
+    def rule(self, lark: Lark, name: str, parameters: Schema) -> str:
+        arguments = self._value(lark, parameters, parameters)
+        opener, closer = lark.marker(self.opener), lark.marker(self.closer)
+        return f"{opener} {literal(f'call:{name}')} {arguments} {closer}"
+
+    def _value(self, lark: Lark, schema: Any, root: Schema) -> str:
+        """Plain schemas get the model's own notation. JSON serves for all the others."""
+        if not isinstance(schema, Mapping):
+            return lark.json({"allOf": [schema]})
+        quote, keys = lark.marker(self.QUOTE), schema.keys() - self._NOTES - {"type"}
+        match schema:
+            case _ if lark.tokenizer.control_id(self.QUOTE) is None:
+                pass
+            case {"type": "string"} if not keys:
+                return lark.rule(rf"{quote} /(.|\n)+/? {quote}")
+            case {"type": "string", "enum": [*words]} if (
+                keys == {"enum"} and words and all(isinstance(word, str) and word for word in words)
+            ):
+                return lark.rule(f"{quote} ({' | '.join(map(literal, words))}) {quote}")
+            case {"type": "array", "items": items} if keys == {"items"}:
+                item = self._value(lark, items, root)
+                return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
+            case {"type": "object", "properties": {**properties}} if (
+                keys <= {"properties", "required", "additionalProperties", "$defs"}
+                and len(properties) <= self._MOST_KEYS
+                and isinstance(required := schema.get("required", []), list)
+                and all(isinstance(key, str) and key in properties for key in required)
+                and all(re.fullmatch(r"[\w-]+", str(key)) for key in properties)
+            ):
+                pairs = {
+                    lark.rule(f"{literal(f'{key}:')} {self._value(lark, value, root)}"): key
+                    in required
+                    for key, value in sorted(properties.items(), key=lambda item: str(item[0]))
+                }
+                return lark.rule(f'"{{" {_listed(pairs)} "}}"')
+        needed = ("$defs", "definitions") if "$ref" in repr(schema) else ()
+        return lark.json({key: root[key] for key in needed if key in root} | dict(schema))
+
+
+def _listed(rules: Mapping[str, bool]) -> str:
+    """The rules in order with commas between, each left out at will unless it is required."""
+    later = [f'("," {rule}){"" if required else "?"}' for rule, required in rules.items()]
+    starts = []
+    for index, (rule, required) in enumerate(rules.items()):
+        starts.append(" ".join([rule, *later[index + 1 :]]))
+        if required:
+            return f"({' | '.join(starts)})"
+    return f"({' | '.join(starts)})?" if starts else ""

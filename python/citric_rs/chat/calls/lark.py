@@ -1,0 +1,45 @@
+"""Writes grammars in `llguidance`'s dialect of Lark."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+from citric_rs.support.converters import Schema
+from citric_rs.text.constraints import check_grammar_length, schema_source
+
+if TYPE_CHECKING:
+    from citric_rs.text.tokenizer import Tokenizer
+
+
+class Lark:
+    """A grammar that is being written."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._rules: list[str] = []
+        self._written = self._read = 0
+
+    def rule(self, body: str) -> str:
+        self._written += len(body)
+        check_grammar_length(self._written)
+        self._rules.append(f"rule_{len(self._rules)}: {body}")
+        return f"rule_{len(self._rules) - 1}"
+
+    def json(self, schema: Schema) -> str:
+        source = schema_source(schema)
+        self._read += len(repr(schema))
+        check_grammar_length(self._read)
+        return self.rule(f"%json {source}")
+
+    def marker(self, text: str) -> str:
+        """A control token, or else plain text."""
+        token = self.tokenizer.control_id(text)
+        return literal(text) if token is None else f"<[{token}]>"
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
