@@ -15,7 +15,7 @@ from citric_rs.params import Keywords, Params
 from citric_rs.replies.parser import ReplyParser
 from citric_rs.replies.reply import Reply
 from citric_rs.support.converters import integer
-from citric_rs.text.constraints import Compiler, schema_source
+from citric_rs.text.constraints import Compiled, Compiler, schema_source
 from citric_rs.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
@@ -105,9 +105,9 @@ class LLM:
             form = self._chat_format.with_tools().need_call_form()
         ids = like.prompt_ids if like else self.prompt_ids(prompt, variables, limited=True)
         tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
-        grammar = like.grammar if like else self._grammar(params, form)
+        constraint = like.constraint if like else self._grammar(params, form)
         parser, markers = (
-            self._parser(ids, params, form, may_think=grammar is None)
+            self._parser(ids, params, form, may_think=constraint is None)
             if _is_chat(prompt)
             else (None, set())
         )
@@ -115,7 +115,7 @@ class LLM:
         ends = () if params.ignore_eos else (*self.stop_tokens, *handovers)
         request = self.engine.submit(
             ids,
-            grammar=grammar,
+            grammar=constraint.grammar if constraint else None,
             stop_tokens=[*ends, *self._control_ids(params.stop)],
             **params.for_engine(tokens_that_fit=max(self._capacity - len(ids), 1)),
         )
@@ -124,9 +124,9 @@ class LLM:
         detokenizer = (
             None
             if tokenizer is None
-            else Detokenizer(tokenizer, after=after, markers=markers, verbatim=grammar is not None)
+            else Detokenizer(tokenizer, after=after, markers=markers, verbatim=bool(constraint))
         )
-        return Reply(request, ids, params, detokenizer, parser, grammar)
+        return Reply(request, ids, params, detokenizer, parser, constraint)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The exact head's logits after each token, `[n, vocab]`."""
@@ -198,7 +198,7 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _grammar(self, params: Params, form: CallForm | None) -> _core.Grammar | None:
+    def _grammar(self, params: Params, form: CallForm | None) -> Compiled | None:
         is_free = params.tool_choice in (None, "auto")
         if form and not (is_free and params.json_schema is None):
             several = params.parallel_tool_calls and (is_free or params.tool_choice == "required")

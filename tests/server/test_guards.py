@@ -81,6 +81,19 @@ def test_a_full_queue_is_refused_at_once_and_frees_up(serve, endless):
     assert served.http.post("/v1/completions", json=SHORT | {"n": 3}).status_code == 400
 
 
+def test_large_constraints_share_a_budget_that_small_ones_pass(serve, endless):
+    served, large = serve(endless), {"regex": "[xyz]{200000}[xyz]*", "ignore_eos": True}
+
+    def status(fields):
+        return served.http.post("/v1/completions", json=SHORT | fields).status_code
+
+    with post(served, ENDLESS | large | {"n": 5}):
+        served.wait_until(lambda usage: usage["running"] == 5)
+        assert (status(large), status({"regex": "[xyz]*"})) == (429, 200)
+    served.wait_until(lambda usage: usage["running"] == 0)
+    assert (status(large | {"n": 5}), status(large | {"n": 6})) == (200, 400)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     "body",

@@ -56,6 +56,7 @@ REQUESTS = {
         "combinations",
     ),
     "forced text": (lambda: {"regex": "a{100000}", "max_tokens": 30}, None),
+    "choices of forced text": (lambda: {"regex": "a{100000}", "n": 128}, "at most 10"),
     "endless forced text": (lambda: {"regex": "(a{100000}){100000}"}, "can require over"),
     "wrong stops": (lambda: {"stop": [1] * 2_000_000}, "stop"),
     "wrong prompt": (lambda: {"prompt": [0.5] * 1_000_000}, "prompt"),

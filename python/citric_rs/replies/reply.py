@@ -13,6 +13,7 @@ from citric_rs.text.detokenizer import Detokenizer
 if TYPE_CHECKING:
     from citric_rs.params import Params
     from citric_rs.replies.parser import ReplyParser
+    from citric_rs.text.constraints import Compiled
 
 
 class Reply:
@@ -29,10 +30,10 @@ class Reply:
         params: "Params",
         detokenizer: Detokenizer | None,
         parser: "ReplyParser | None",
-        grammar: _core.Grammar | None = None,
+        constraint: "Compiled | None" = None,
     ) -> None:
         self.prompt_ids = prompt_ids
-        self.grammar = grammar
+        self.constraint = constraint
         self._request = request
         self._detokenizer = detokenizer
         self._parser = parser

@@ -40,6 +40,7 @@ class Completions:
         self._choices: list[Choice] = []
         self._ended: dict[int, Stats] = {}
         self._reserved = self._held_logprobs = self._prompt_tokens = self._generated = 0
+        self._matcher_weight = 0
         self.is_streaming = False
 
     async def submit(self, body: ChatBody | TextBody) -> None:
@@ -57,6 +58,10 @@ class Completions:
                 first = self._choices[-index] if index else None
                 choice = await asyncio.to_thread(self._choice, body, prompt, own, first)
                 self._choices.append(choice)
+                if len(self._choices) == 1 and (constraint := choice.reply.constraint):
+                    self._matcher_weight = service.reserve_matchers(
+                        self._reserved, constraint.weight
+                    )
             self._prompt_tokens += len(choice.reply.prompt_ids)
 
     async def respond(self, send: Send) -> None:
@@ -64,6 +69,7 @@ class Completions:
 
     def close(self) -> None:
         self._service.replies -= self._reserved
+        self._service.matcher_weight -= self._matcher_weight
         for choice in self._choices:
             choice.cancel()
         self._choices.clear()

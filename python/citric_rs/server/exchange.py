@@ -57,6 +57,11 @@ class Exchange(Response):
         except Exception as error:  # Each becomes an answer; `Refusal.of` logs the unforeseen.
             refusal = Refusal.of(error)
         self._drop_body()
+        if is_unread:
+            # The connection is about to be dropped, by a deadline that counts from the last byte
+            # that left. To return first would log an error.
+            with suppress(TimeoutError, asyncio.CancelledError):
+                await asyncio.wait_for(receive(), 5 * patience)
         self._service.metrics.requests.labels(refusal.status if refusal else status).inc()
 
         with suppress(TimeoutError, asyncio.CancelledError):
@@ -64,9 +69,6 @@ class Exchange(Response):
                 await write(send_in_time, event(refusal.body()), is_last=True)
             elif refusal and not has_begun:
                 await refusal.response()(scope, receive, send_in_time)
-            elif is_unread:
-                # The connection is about to be dropped. To return first would log an error.
-                await asyncio.wait_for(receive(), patience)
 
     async def _read_body(self, request: Request) -> None:
         service, settings = self._service, self._service.settings

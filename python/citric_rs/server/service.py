@@ -10,6 +10,9 @@ from citric_rs.server.errors import Refusal
 from citric_rs.server.metrics import Metrics
 from citric_rs.server.settings import Settings
 
+MOST_MATCHER_WEIGHT = 1 << 24
+"""Of the matchers of all constrained replies, which is about 512 MB."""
+
 
 @dataclass
 class Service:
@@ -18,6 +21,7 @@ class Service:
     metrics: Metrics
     replies: int = 0
     """Running or queued."""
+    matcher_weight: int = 0
     body_bytes: int = 0
     """Of the requests that are being read or prepared."""
     large_body_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -38,3 +42,18 @@ class Service:
             raise Refusal.busy(f"the queue is full, at {most} replies")
         self.replies += count
         return count
+
+    def reserve_matchers(self, count: int, weight: int) -> int:
+        """Takes memory for `count` matchers of that weight, and returns their total weight."""
+        total = count * weight
+        if total > MOST_MATCHER_WEIGHT:
+            most = MOST_MATCHER_WEIGHT // weight
+            raise Refusal(
+                400, f"the constraint is too large for {count} replies; ask for at most {most}"
+            )
+        # A light matcher is never refused for the sake of heavy ones.
+        is_heavy = weight * self.settings.max_requests > MOST_MATCHER_WEIGHT
+        if is_heavy and self.matcher_weight + total > MOST_MATCHER_WEIGHT:
+            raise Refusal.busy("too many replies with large constraints are under way")
+        self.matcher_weight += total
+        return total

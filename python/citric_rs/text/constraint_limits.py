@@ -21,13 +21,14 @@ MOST_REQUIRED_CHARACTERS = 1 << 18
 """The matcher holds all the text that is dictated next, however little of it is generated."""
 MOST_OPTIONAL_PARTS = 256
 """In a row, in a pattern. The lexer's work grows as their square."""
-MOST_BRANCHES = 100_000
+MOST_BRANCHES = 15_000
 """Of the patterns that one string must match, multiplied. The lexer tries each combination."""
 
 # What things add to the size. A character of a pattern adds 1.
 _SUBSCHEMA_SIZE = 8
 _OPERATOR_SIZE = 16
 _CASELESS_CLASS_SIZE = 1000
+_COMBINATION_SIZE = 30
 
 _PATTERN_PART = re.compile(
     r"""(?P<open>\((?:\?P?<[^>]{0,200}>|\?[a-zA-Z-]{0,20}:?)?)
@@ -58,6 +59,11 @@ class Cost:
     """The alternatives at the top. Each gets a copy of what they are joined with."""
     branches: Mapping[str | None, int] = field(default_factory=dict)
     """The most that any string has within each property, and under None within any part."""
+
+    @property
+    def weight(self) -> int:
+        """Roughly a matcher's memory, in units of 32 bytes. Dictated text takes a state a byte."""
+        return self.size + 16 * self.required
 
     @property
     def most_branches(self) -> int:
@@ -244,7 +250,10 @@ def _cost(node: Any, known: dict[str, Cost], *, is_joined: bool = False) -> Cost
     for part in parts[1:]:
         size = joint.size * part.options + part.size * joint.options
         joint = Cost(size, max(joint.required, part.required), joint.options * part.options)
-    return Cost(joint.size, joint.required, joint.options, _joint_branches(parts))
+    branches = _joint_branches(parts)
+    combinations = max(branches.values(), default=1) - max(it.most_branches for it in parts)
+    size = joint.size + _COMBINATION_SIZE * combinations
+    return Cost(size, joint.required, joint.options, branches)
 
 
 def _joint_branches(parts: Iterable[Cost]) -> dict[str | None, int]:
@@ -304,7 +313,7 @@ def _multiple_cost(divisor: float) -> Cost:
         raise RequestError(
             f"multipleOf has too many digits in {divisor!r:.40}; use a smaller or rounder number"
         )
-    return Cost(2 * remainders, branches={None: remainders})
+    return Cost(_COMBINATION_SIZE * remainders, branches={None: remainders})
 
 
 def _constant_cost(value: Any) -> Cost:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,14 @@ MOST_GRAMMAR_CHARACTERS = 4 << 20
 """Of the grammar for all the tools of a request, and of the schemas that it is made from."""
 
 # A larger grammar is remembered only until the next, which is enough for a batch or for choices.
-_SMALL_SIZE = 20_000
+_SMALL_WEIGHT = 50_000
+
+
+@dataclass(frozen=True)
+class Compiled:
+    grammar: _core.Grammar
+    weight: int
+    """Of the matcher that each reply gets; see `Cost.weight`."""
 
 
 class Compiler:
@@ -33,10 +41,11 @@ class Compiler:
         self._compile_small = lru_cache(maxsize=32)(vocabulary.compile)
         self._compile_large = lru_cache(maxsize=1)(vocabulary.compile)
 
-    def compile(self, kind: str, source: str) -> _core.Grammar:
-        is_small = _checked_size(kind, source) <= _SMALL_SIZE
+    def compile(self, kind: str, source: str) -> Compiled:
+        weight = _checked_weight(kind, source)
+        remembering = self._compile_small if weight <= _SMALL_WEIGHT else self._compile_large
         try:
-            return (self._compile_small if is_small else self._compile_large)(kind, source)
+            return Compiled(remembering(kind, source), weight)
         except UnicodeEncodeError:
             raise RequestError(
                 "the constraint is not valid Unicode: it holds a lone surrogate"
@@ -44,20 +53,20 @@ class Compiler:
 
 
 @lru_cache(maxsize=8)
-def _checked_size(kind: str, source: str) -> int:
+def _checked_weight(kind: str, source: str) -> int:
     from citric_rs.text.constraint_limits import Cost, pattern_cost, schema_cost
 
     if kind == "regex":
-        return pattern_cost(source).size
+        return pattern_cost(source).weight
     if kind == "json_schema":
-        return schema_cost(json.loads(source)).size
+        return schema_cost(json.loads(source)).weight
     total = Cost()
     for rule in source.split("\n"):
         body = rule.partition(": ")[2]
         is_schema = body.startswith("%json ")
-        size = schema_cost(json.loads(body[6:])).size if is_schema else len(body) // 8
-        total = Cost(total.size + size)
-    return total.size
+        cost = schema_cost(json.loads(body[6:])) if is_schema else Cost(len(body) // 8)
+        total = Cost(total.size + cost.size, max(total.required, cost.required))
+    return total.weight
 
 
 def check_grammar_length(characters: int) -> None:
