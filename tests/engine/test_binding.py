@@ -56,7 +56,7 @@ def test_the_stub_declares_exactly_what_the_module_has():
         for method in methods.values():
             if method.name == "__new__":
                 assert_same_signature(method, compiled)
-            elif method.decorator_list:
+            elif "property" in map(ast.unparse, method.decorator_list):
                 assert not callable(getattr(compiled, method.name))
             else:
                 assert_same_signature(method, getattr(compiled, method.name))
