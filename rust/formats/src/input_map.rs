@@ -6,13 +6,13 @@
 use crate::QTEA_GROUP;
 
 /// Columns that one Hadamard transform mixes.
-pub const MIXED_BLOCK: usize = 64;
+pub const HADAMARD_COLS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum InputMap {
-    /// Reorders and scales the inputs, pads them to whole blocks, and mixes each block. Then come
-    /// the first `widths[0]` results again at a third, and the first `widths[1]` at a ninth: the
-    /// inputs of those columns' second and third trits.
+    /// Reorders and scales the inputs, pads them with zeros, and applies a Hadamard transform to
+    /// each [`HADAMARD_COLS`] of them. Then come the first `widths[0]` results again at a third, and
+    /// the first `widths[1]` at a ninth: the inputs of those columns' second and third trits.
     Mixed { order: Vec<u16>, scales: Vec<f32>, widths: Vec<usize> },
     /// The inputs times `scales`; the sum of each group of them; and each salient one, divided by
     /// its residuals' scale.
@@ -30,7 +30,7 @@ impl InputMap {
     pub fn coded_cols(&self) -> usize {
         match self {
             Self::Mixed { widths, .. } => {
-                self.cols().next_multiple_of(MIXED_BLOCK) + widths.iter().sum::<usize>()
+                self.cols().next_multiple_of(HADAMARD_COLS) + widths.iter().sum::<usize>()
             }
             Self::Qtea { .. } => self.cols(),
         }
@@ -53,15 +53,15 @@ impl InputMap {
         assert!(x.len() == self.cols() && out.len() == self.width());
         match self {
             Self::Mixed { order, scales, widths } => {
-                let (mixed, mut rest) = out.split_at_mut(x.len().next_multiple_of(MIXED_BLOCK));
+                let (mixed, mut rest) = out.split_at_mut(x.len().next_multiple_of(HADAMARD_COLS));
                 for ((out, &from), scale) in mixed.iter_mut().zip(order).zip(scales) {
                     *out = x[usize::from(from)] * scale;
                 }
                 mixed[x.len()..].fill(0.0);
-                mixed.as_chunks_mut::<MIXED_BLOCK>().0.iter_mut().for_each(hadamard);
+                mixed.as_chunks_mut::<HADAMARD_COLS>().0.iter_mut().for_each(hadamard);
                 for (&width, factor) in widths.iter().zip(TRIT_FACTORS) {
-                    let plane = rest.split_off_mut(..width).expect("the width was checked");
-                    plane.iter_mut().zip(&*mixed).for_each(|(out, x)| *out = x * factor);
+                    let trits = rest.split_off_mut(..width).expect("the width was checked");
+                    trits.iter_mut().zip(&*mixed).for_each(|(out, x)| *out = x * factor);
                 }
             }
             Self::Qtea { scales, salient } => {
@@ -86,12 +86,12 @@ impl InputMap {
         match self {
             Self::Mixed { order, scales, widths } => {
                 let (mixed, mut rest) =
-                    weights.split_at_mut(out.len().next_multiple_of(MIXED_BLOCK));
+                    weights.split_at_mut(out.len().next_multiple_of(HADAMARD_COLS));
                 for (&width, factor) in widths.iter().zip(TRIT_FACTORS) {
-                    let plane = rest.split_off_mut(..width).expect("the width was checked");
-                    mixed.iter_mut().zip(plane).for_each(|(sum, weight)| *sum += *weight * factor);
+                    let trits = rest.split_off_mut(..width).expect("the width was checked");
+                    mixed.iter_mut().zip(trits).for_each(|(sum, weight)| *sum += *weight * factor);
                 }
-                mixed.as_chunks_mut::<MIXED_BLOCK>().0.iter_mut().for_each(hadamard);
+                mixed.as_chunks_mut::<HADAMARD_COLS>().0.iter_mut().for_each(hadamard);
                 out.fill(0.0);
                 for ((weight, &from), scale) in mixed.iter().zip(order).zip(scales) {
                     out[usize::from(from)] += weight * scale;
@@ -143,9 +143,9 @@ mod tests {
 
     #[test]
     fn the_transform_is_sylvesters() {
-        for row in 0..MIXED_BLOCK {
+        for row in 0..HADAMARD_COLS {
             let mut x = std::array::from_fn(|i| f32::from(i == row));
-            hadamard::<MIXED_BLOCK>(&mut x);
+            hadamard::<HADAMARD_COLS>(&mut x);
             assert_eq!(x, std::array::from_fn(|i| 1.0 - 2.0 * ((i & row).count_ones() % 2) as f32));
         }
     }

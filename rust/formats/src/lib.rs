@@ -7,7 +7,7 @@
 
 mod input_map;
 
-pub use input_map::{InputMap, MIXED_BLOCK, TRIT_FACTORS, hadamard};
+pub use input_map::{HADAMARD_COLS, InputMap, TRIT_FACTORS, hadamard};
 
 /// Columns that share one activation scale. Rows are padded to whole blocks.
 pub const BLOCK: usize = 32;

@@ -3,7 +3,7 @@
 use std::f32::consts::{FRAC_2_PI, LOG2_E};
 
 use crate::Isa;
-use crate::arch::Simd;
+use crate::simd::{Simd, lanes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
@@ -16,7 +16,7 @@ pub enum Activation {
 macro_rules! update {
     ($s:ident, $x:ident in $values:expr $(, $y:ident in $other:expr)? => $result:expr) => {{
         let values: &mut [f32] = $values;
-        let lanes = $crate::elementwise::lanes($s);
+        let lanes = $crate::simd::lanes($s);
         let whole = values.len() - values.len() % lanes;
         $(let $y = &$other[..values.len()];)?
         for at in (0..whole).step_by(lanes) {
@@ -33,11 +33,6 @@ macro_rules! update {
 }
 pub(crate) use update;
 
-#[inline(always)]
-pub(crate) fn lanes<S: Simd>(_: S) -> usize {
-    S::LANES
-}
-
 impl Isa {
     /// `x = weight * x / sqrt(mean(x²) + eps)`
     pub fn rms_norm(self, x: &mut [f32], weight: Option<&[f32]>, eps: f32) {
@@ -50,10 +45,10 @@ impl Isa {
         })
     }
 
-    /// Turns each pair `(i, i + len / 2)` by an angle. `turns` has the cosines, then the sines.
-    pub fn rope(self, head: &mut [f32], turns: &[f32]) {
-        assert_eq!(head.len(), turns.len());
-        let (cos, sin) = turns.split_at(turns.len() / 2);
+    /// Rotates each pair `(i, i + len / 2)`. `cos_sin` has the angles' cosines, then their sines.
+    pub fn rope(self, head: &mut [f32], cos_sin: &[f32]) {
+        assert_eq!(head.len(), cos_sin.len());
+        let (cos, sin) = cos_sin.split_at(cos_sin.len() / 2);
         let (first, second) = head.split_at_mut(cos.len());
         dispatch!(self, |s| for at in (0..cos.len()).step_by(lanes(s)) {
             let (x, y) = (s.read(&first[at..]), s.read(&second[at..]));

@@ -1,16 +1,16 @@
 //! Rows of activations, rounded for a matrix product.
 
-use bytemuck::{Pod, Zeroable};
 use citric_formats::BLOCK;
 
 use crate::Isa;
-use crate::arch::Simd;
+use crate::block::Block;
 use crate::elementwise::{max_magnitude, update};
+use crate::simd::Simd;
 
 /// How activations are rounded before they meet a matrix.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rounding {
-    /// To int8, with a scale for each block of 32, which contains outliers.
+    /// To int8, with a scale for each block of 32, so that an outlier coarsens only its own block.
     Blocks,
     /// As [`Rounding::Blocks`], and followed by this many more values that stay floats.
     BlocksAndFloats(usize),
@@ -19,27 +19,6 @@ pub enum Rounding {
     Token { floor: f32 },
     /// Kept as floats for a float matrix, after [`Rounding::Token`] if a floor is given.
     Float { token_floor: Option<f32> },
-}
-
-/// 32 activations: `scale * values[i]`. The sums let kernels use unsigned codes.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Block {
-    pub values: [i8; BLOCK],
-    pub scale: f32,
-    /// Of the activations, scale included.
-    pub sum: f32,
-    /// Minus the sum of the values, as [`Simd::dot`] keeps sums.
-    pub negated_sum: u32,
-    pub negated_first_half: u32,
-}
-
-impl Block {
-    /// Values `4 quad` to `4 quad + 3`.
-    #[inline(always)]
-    pub fn quad(&self, quad: usize) -> u32 {
-        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&self.values[4 * quad..][..4]))
-    }
 }
 
 const BLOCK_WORDS: usize = size_of::<Block>() / size_of::<f32>();

@@ -2,9 +2,10 @@
 
 #[cfg(target_arch = "aarch64")]
 use crate::arch::Neon;
+use crate::arch::Scalar;
 #[cfg(target_arch = "x86_64")]
 use crate::arch::{Avx2, Avx512, dot};
-use crate::arch::{Scalar, Simd};
+use crate::simd::Simd;
 
 /// An instruction set that this CPU has. Holding one is the proof.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +48,7 @@ macro_rules! dispatch {
 /// Compiles `$body` as a function of its own that may use the instructions of `$s`.
 macro_rules! enable {
     ($s:ident, $body:expr) => {
-        $crate::arch::Simd::enable(
+        $crate::simd::Simd::enable(
             $s,
             #[inline(always)]
             move || $body,

@@ -1,8 +1,10 @@
 //! The arithmetic of a transformer, for each instruction set.
 //!
-//! Every kernel is written once, over the [`Simd`](arch::Simd) trait, and an [`Isa`] picks its
+//! Every kernel is written once, over the [`Simd`](simd::Simd) trait, and an [`Isa`] picks its
 //! instance at run time. Each output has one order of summation, whatever the tile it is computed
 //! in, so results never depend on the batch or on how work is split among threads.
+//!
+//! `docs/architecture.md` has a glossary of the words used here: strip, panel, unit, quad and others.
 
 // Register tiles are indexed by constants, to be unrolled.
 #![allow(clippy::needless_range_loop)]
@@ -25,7 +27,9 @@ mod isa;
 
 mod arch;
 pub mod attention;
+mod block;
 pub mod check;
+mod codes;
 mod elementwise;
 mod floats;
 mod inputs;
@@ -33,6 +37,7 @@ pub mod limits;
 pub mod matrix;
 pub mod nibbles;
 pub mod signs;
+mod simd;
 
 pub use elementwise::Activation;
 pub use floats::Floats;

@@ -3,8 +3,7 @@
 use std::hint::black_box;
 
 use crate::Isa;
-use crate::arch::Simd;
-use crate::elementwise::lanes;
+use crate::simd::{Simd, lanes};
 
 /// Reading several places at once keeps more requests to memory in flight.
 const STREAMS: usize = 4;

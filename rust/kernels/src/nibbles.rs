@@ -4,8 +4,8 @@
 //! 64 bytes has 64 columns in its low halves, and the next 64 in its high halves.
 
 use crate::Isa;
-use crate::arch::Simd;
 use crate::inputs::TINY;
+use crate::simd::Simd;
 
 /// The code that would stand for zero.
 pub const ZERO_CODE: f32 = 7.5;

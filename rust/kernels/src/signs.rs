@@ -13,7 +13,7 @@
 use citric_formats::BLOCK;
 
 use crate::Isa;
-use crate::arch::Simd;
+use crate::simd::Simd;
 
 pub const BAND: usize = 64;
 
@@ -53,14 +53,14 @@ impl Tables {
     pub fn set(&mut self, query: &[f32]) {
         assert!(query.len().is_multiple_of(BLOCK) && query.len() <= MAX_COLS);
         let quads = query.as_chunks::<4>().0;
-        let reach = |quad: &[f32; 4]| quad.iter().map(|x| x.abs()).sum::<f32>();
-        self.step = 2.0 * quads.iter().map(reach).fold(1e-20, f32::max) / f32::from(MAX_ENTRY);
-        self.offset = -quads.iter().map(reach).sum::<f32>();
+        let amplitude = |quad: &[f32; 4]| quad.iter().map(|x| x.abs()).sum::<f32>();
+        self.step = 2.0 * quads.iter().map(amplitude).fold(1e-20, f32::max) / f32::from(MAX_ENTRY);
+        self.offset = -quads.iter().map(amplitude).sum::<f32>();
         self.blocks.resize(query.len() / BLOCK, Default::default());
         let factor = 1.0 / self.step;
         for (table, quad) in self.blocks.as_flattened_mut().iter_mut().zip(quads) {
             // Adding 2²³ leaves the nearest whole number in the low bits.
-            let mut sums = [reach(quad) * factor; 16];
+            let mut sums = [amplitude(quad) * factor; 16];
             for (bit, x) in quad.iter().enumerate() {
                 for (signs, sum) in sums.iter_mut().enumerate() {
                     *sum += x * factor * if signs >> bit & 1 == 1 { 1.0 } else { -1.0 };

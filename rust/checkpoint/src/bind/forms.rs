@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use citric_formats::{InputMap, MIXED_BLOCK, QTEA_GROUP, TRIT_FACTORS};
+use citric_formats::{HADAMARD_COLS, InputMap, QTEA_GROUP, TRIT_FACTORS};
 
 use crate::read::source::{Entries, Entry};
 use crate::tensor::decode::{self, qtea};
@@ -55,7 +55,7 @@ impl FormReader<'_> {
         if order.iter().any(|&col| usize::from(col) >= cols) {
             return Err(self.bad("input.order", "columns that the matrix lacks"));
         }
-        let widths = self.indices("widths", cols.next_multiple_of(MIXED_BLOCK) + 1)?;
+        let widths = self.indices("widths", cols.next_multiple_of(HADAMARD_COLS) + 1)?;
         if widths.len() > TRIT_FACTORS.len() {
             return Err(self.bad("widths", "more than three trits for a weight"));
         }

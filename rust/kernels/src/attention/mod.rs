@@ -12,8 +12,8 @@ use std::ops::Range;
 pub use page::{CacheType, HeadLayout, PAGE_TOKENS};
 
 use crate::Floats;
-use crate::arch::{MAX_LANES, Simd};
 use crate::elementwise::{exp, update};
+use crate::simd::{MAX_LANES, Simd};
 use page::{Element, with_element};
 use product::Product;
 

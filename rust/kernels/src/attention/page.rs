@@ -10,9 +10,9 @@ use bytemuck::Pod;
 use half::f16;
 
 use crate::Isa;
-use crate::arch::{MAX_LANES, Simd};
 use crate::elementwise::max_magnitude;
 use crate::inputs::{TINY, int8_factor};
+use crate::simd::{MAX_LANES, Simd};
 
 pub const PAGE_TOKENS: usize = 32;
 
@@ -39,11 +39,17 @@ macro_rules! with_element {
 }
 pub(super) use with_element;
 
-/// A number in the cache. The methods need a pointer to a vector's worth.
+/// A number in the cache.
 pub(super) trait Element: Pod {
+    /// Whether each key and each value has a scale beside it.
     const SCALED: bool = false;
 
+    /// # Safety
+    /// `from` is valid for reading `S::LANES` elements.
     unsafe fn load<S: Simd>(s: S, from: *const Self) -> S::F;
+
+    /// # Safety
+    /// `to` is valid for writing `S::LANES` elements.
     unsafe fn store<S: Simd>(s: S, to: *mut Self, x: S::F);
 }
 

@@ -1,7 +1,7 @@
 //! The small float product behind both halves of attention: queries by keys, weights by values.
 
 use super::page::Element;
-use crate::arch::Simd;
+use crate::simd::Simd;
 
 /// `sums[r][..width] += Σ factors[r][k] * cached[k][..width]` over `k` below `depth`, in order.
 pub struct Product<'a, E> {

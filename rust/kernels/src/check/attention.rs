@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{Case, Outcome, uniform};
+use super::case::{Case, Outcome, uniform};
 use crate::attention::{
     CacheType, HeadLayout, PAGE_TOKENS, Queries, SEGMENT_TOKENS, Scratch, visible,
 };
@@ -29,8 +29,8 @@ pub fn attend(isa: Isa, cache_type: CacheType, case: Case, rng: &mut Rng) -> Out
     let page = |index: usize| &pages[index * layout.page_bytes()..][..layout.page_bytes()];
 
     // Huge scores would magnify the rounding of a smaller cache type.
-    let reach = if case.extreme && cache_type == CacheType::F32 { 100.0 } else { 4.0 };
-    let values = uniform(rng, case.tokens * heads * head_dim, reach / (head_dim as f32).sqrt());
+    let amplitude = if case.extreme && cache_type == CacheType::F32 { 100.0 } else { 4.0 };
+    let values = uniform(rng, case.tokens * heads * head_dim, amplitude / (head_dim as f32).sqrt());
     let (mut states, scratch) =
         (vec![0.0; case.tokens * heads * state_len], &mut Scratch::default());
     let queries = Queries { values: &values, heads, position, window };

@@ -4,7 +4,7 @@ use citric_formats::{BLOCK, CodedRow, Format};
 use fastrand::Rng;
 use half::f16;
 
-use super::{Case, Outcome, uniform};
+use super::case::{Case, Outcome, uniform};
 use crate::matrix::{Layout, STRIP, Scratch};
 use crate::nibbles;
 use crate::signs::{self, BAND, Tables};

@@ -4,7 +4,7 @@ use std::f64::consts::FRAC_2_PI;
 
 use fastrand::Rng;
 
-use super::{Case, Outcome, uniform};
+use super::case::{Case, Outcome, uniform};
 use crate::{Activation, Isa};
 
 fn row(case: Case, rng: &mut Rng) -> (Vec<f32>, Vec<f64>) {
@@ -24,9 +24,9 @@ pub fn rope(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
     let half = case.cols.div_ceil(2);
     let ((mut got, x), angles) =
         (row(Case { cols: 2 * half, ..case }, rng), uniform(rng, half, 100.0));
-    let turns: Vec<f32> =
+    let cos_sin: Vec<f32> =
         angles.iter().map(|a| a.cos()).chain(angles.iter().map(|a| a.sin())).collect();
-    isa.rope(&mut got, &turns);
+    isa.rope(&mut got, &cos_sin);
     let turned = |i: usize| {
         let (sin, cos) = f64::from(angles[i % half]).sin_cos();
         x[i] * cos + sin * if i < half { -x[i + half] } else { x[i - half] }

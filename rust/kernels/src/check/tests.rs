@@ -101,7 +101,7 @@ fn values_that_are_not_finite_are_not_rounded_away() {
             for rounding in [Rounding::Blocks, Rounding::Token { floor: 1e-5 }] {
                 let mut words = vec![0.0; rounding.row_words(x.len())];
                 isa.round(rounding, &x, &mut words);
-                let blocks: &[crate::inputs::Block] =
+                let blocks: &[crate::block::Block] =
                     bytemuck::cast_slice(&words[..Rounding::Blocks.row_words(40)]);
                 assert!(blocks[at / 32].scale.is_nan());
             }

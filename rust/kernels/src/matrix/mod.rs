@@ -1,38 +1,30 @@
 //! Weight matrices, laid out for one instruction set, and their products with activations.
 //!
-//! The unit of work is a *strip* of 32 rows, which is a few [panels](panel). A matrix is stored as
+//! One item of work is a *strip* of 32 rows, which is a few [panels](panel). A matrix is stored as
 //! *planes*: plane `p` holds panel `p` of every strip. A worker that goes from strip to strip
 //! therefore reads a few unbroken streams, which is how memory is read fastest.
 
-mod codes;
 mod panel;
 mod product;
 mod scales;
+mod strip;
 mod tail;
 mod tile;
 
 use citric_formats::{CodedRow, Format};
 
-#[cfg(target_arch = "x86_64")]
-pub(crate) use codes::quads;
-pub(crate) use codes::{Bits, Codes};
 pub use panel::Scratch;
+pub use strip::{STRIP, Strip};
 
-use crate::arch::Simd;
-use crate::elementwise::lanes;
+use crate::codes::{Bits, TernaryCodes};
+use crate::simd::lanes;
 use crate::{Inputs, Isa, Rounding};
 use panel::Shape;
 use scales::{Lane, PerBlock, PerGroup, TwoLevel};
 use tail::Tail;
 
-/// Rows in a strip. A matrix is padded to whole strips.
-pub const STRIP: usize = 32;
-
 /// The widest matrix. Sums over a whole row stay exact in an `f32` up to here.
 pub const MAX_COLS: usize = 1 << 17;
-
-/// One token's results for a strip.
-pub type Strip = [f32; STRIP];
 
 /// Evaluates `$body` with `$shape` bound to the panel [`Shape`] of a format.
 macro_rules! with_shape {
@@ -60,7 +52,11 @@ macro_rules! with_shape {
     };
 }
 
-fn ternary_shape<S: Simd>(s: S, format: Format, cols: usize) -> Shape<S, S::Ternary, PerGroup> {
+fn ternary_shape<S: TernaryCodes>(
+    s: S,
+    format: Format,
+    cols: usize,
+) -> Shape<S, S::Codes, PerGroup> {
     Shape::new(s, cols, format.scale_span(cols))
 }
 

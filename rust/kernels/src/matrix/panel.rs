@@ -10,14 +10,14 @@ use std::marker::PhantomData;
 
 use citric_formats::{BLOCK, CodedRow};
 
-use super::codes::{BLOCK_QUADS, Codes};
 use super::scales::{Lane, Rule, Scales};
-use crate::arch::Simd;
+use crate::codes::{BLOCK_QUADS, Codes};
+use crate::simd::Simd;
 
 /// Neighbouring panels, as the tile kernels read them.
 ///
-/// The `unsafe` methods need a panel and a block that exist. A block is given as a unit and a
-/// constant place in it.
+/// A block is named by its `unit` and its `place` in that unit. The place should be a constant, so
+/// that the shifts and masks which unpack it are constants too.
 pub trait Panels<S: Simd>: Copy {
     const MAX_CODE: u8;
     const RULE: Rule;
@@ -26,8 +26,16 @@ pub trait Panels<S: Simd>: Copy {
     /// See [`Codes::LIFT`].
     const LIFT: u32 = 0;
 
-    /// Counts quads from the start of the unit.
+    /// One quad of codes for each row of a panel. `quad` counts from the start of the unit.
+    ///
+    /// # Safety
+    /// The memory behind `self` is alive, and holds that panel and the block that `quad` lies in.
     unsafe fn quad<const LIFTED: bool>(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W;
+
+    /// A block's scales for each row of a panel, as [`Self::RULE`] reads them.
+    ///
+    /// # Safety
+    /// The memory behind `self` is alive, and holds that panel and that block.
     unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2];
 
     /// Prefetches one quad's share of what comes later. Bursts are a tenth slower on Zen 4.
@@ -174,7 +182,7 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
     }
 }
 
-/// Room in the L1 cache for a stretch of two panels, a byte for each code.
+/// Holds an [`Unpacked`] stretch of two panels, a byte for each code. It fits the L1 cache.
 #[repr(align(64))]
 pub struct Scratch([u8; 20 << 10]);
 
@@ -184,7 +192,8 @@ impl Default for Scratch {
     }
 }
 
-/// A stretch of two panels of type `P`, unpacked once to serve many tokens.
+/// A *stretch* is a run of consecutive blocks. This is one of two panels of type `P`, unpacked once
+/// to serve many tokens.
 ///
 /// ```text
 /// block = quad 0 of both panels, ..., quad 7 of both, then both panels' two vectors of scales
@@ -217,8 +226,9 @@ impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
     /// Unpacks `blocks` blocks from the start of `first_unit` on.
     ///
     /// # Safety
-    /// Two panels have those blocks, which are no more than [`Self::CAPACITY`]. The result is used
-    /// only while `scratch` stays as it is.
+    /// `panels` leads to two panels that both have those blocks, and `blocks` is at most
+    /// [`Self::CAPACITY`]. The result points into `scratch`: the caller neither moves nor changes
+    /// that while it uses the result.
     pub unsafe fn new(
         s: S,
         panels: Packed<S, C, K>,
@@ -235,7 +245,7 @@ impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
                     unroll!(place in [0, 1, 2, 3, 4] if < C::UNIT_BLOCKS, {
                         let block = step * C::UNIT_BLOCKS + place;
                         if block < blocks {
-                            // SAFETY: the caller vouches for the block, and for the room.
+                            // SAFETY: the caller vouches for the block, and that the scratch holds it.
                             unsafe {
                                 let mut quads = [s.splat_word(0); BLOCK_QUADS];
                                 unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {

@@ -1,11 +1,11 @@
 //! Covering a strip of rows and any number of tokens with register tiles.
 
-use super::codes::Codes;
 use super::panel::{Packed, Panels, Scratch, Unpacked};
 use super::scales::Scales;
+use super::strip::{STRIP, Strip};
 use super::tile::{Integer, Operands, Tile};
-use super::{STRIP, Strip};
-use crate::arch::Simd;
+use crate::codes::Codes;
+use crate::simd::Simd;
 use crate::{Inputs, Rounding};
 
 /// Up to this many tokens, unpacking in registers beats unpacking into the cache.
@@ -14,7 +14,8 @@ const FEW_TOKENS: usize = 4;
 /// Writes the sums of a strip of packed panels, as `L` keeps them.
 ///
 /// # Safety
-/// `panels` are a whole strip, as wide as the inputs. There is a `Strip` of sums for each token.
+/// `panels` leads to all the panels of a strip, each with as many blocks as a row of `inputs`.
+/// `inputs` has a row for each element of `sums`.
 pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
     s: S,
     panels: Packed<S, C, K>,
@@ -62,6 +63,9 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
 }
 
 /// Adds two panels' products with `tokens` tokens, in tiles of at most `MOST`.
+///
+/// # Safety
+/// `pair` and `operands` meet the conditions of [`Tile::add`] for two panels and `tokens` tokens.
 #[inline(always)]
 unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const MOST: usize>(
     s: S,
@@ -88,7 +92,7 @@ unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const MOST: usize>(
 /// Multiplies a strip with one scale a row by inputs with one scale a token, all in integers.
 ///
 /// # Safety
-/// As for [`multiply`].
+/// The arguments meet the conditions of [`multiply`].
 pub unsafe fn multiply_integers<S: Simd, C: Codes<S>, K: Scales>(
     s: S,
     panels: Packed<S, C, K>,

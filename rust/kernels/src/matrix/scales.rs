@@ -3,7 +3,7 @@
 use citric_formats::CodedRow;
 use half::f16;
 
-use crate::arch::{MAX_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd};
 
 /// How a block's two vectors of scales, `[a, b]`, turn its codes into weights.
 #[derive(Clone, Copy, PartialEq)]
@@ -51,6 +51,7 @@ impl<S: Simd> Lane<'_, S> {
     }
 }
 
+/// A way to store scales. A *group* is the run of blocks that share an entry of the panel's header.
 pub trait Scales {
     const RULE: Rule;
     /// Bytes that a row has in the header, for each group of blocks.
@@ -62,8 +63,11 @@ pub trait Scales {
 
     fn pack_block(_row: &CodedRow, _block: usize, _to: Lane<impl Simd>) {}
 
+    /// A block's `[a, b]`, as [`Self::RULE`] reads them.
+    ///
     /// # Safety
-    /// The pointers lead to what was packed for a group and for a block of it.
+    /// `group` is valid for reading `GROUP_BYTES * S::LANES` bytes, and `block` for reading
+    /// `BLOCK_BYTES * S::LANES`.
     unsafe fn load<S: Simd>(s: S, group: *const u8, block: *const u8) -> [S::F; 2];
 }
 

@@ -10,9 +10,9 @@
 use citric_formats::CodedRow;
 
 use super::scales::Lane;
-use super::{STRIP, Strip};
+use super::strip::{STRIP, Strip};
 use crate::Inputs;
-use crate::arch::Simd;
+use crate::simd::Simd;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tail {

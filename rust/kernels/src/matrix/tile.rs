@@ -1,11 +1,11 @@
 //! The inner loops: `V` panels times `T` tokens, summed in registers.
 
-use super::STRIP;
-use super::codes::BLOCK_QUADS;
 use super::panel::Panels;
 use super::scales::Rule;
-use crate::arch::Simd;
-use crate::inputs::Block;
+use super::strip::STRIP;
+use crate::block::Block;
+use crate::codes::BLOCK_QUADS;
+use crate::simd::Simd;
 
 /// Where a tile finds its inputs and keeps its sums.
 #[derive(Clone, Copy)]
@@ -28,11 +28,13 @@ impl Operands {
     }
 }
 
+/// An inner loop, with its own way of keeping sums.
 pub trait Tile {
     /// Adds the products of `operands.blocks` blocks to the sums.
     ///
     /// # Safety
-    /// There are `V` panels and `T` tokens with that many blocks, and sums for all of them.
+    /// `panels` leads to `V` panels and `operands.inputs` to `T` tokens, all with that many blocks.
+    /// For each token, `operands.sums` is valid for reading and writing `V * S::LANES` floats.
     unsafe fn add<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
         s: S,
         panels: P,
@@ -40,13 +42,24 @@ pub trait Tile {
     );
 }
 
+/// A block of a panel: the `place`th of its `unit`.
+#[derive(Clone, Copy)]
+struct BlockIndex {
+    unit: usize,
+    place: usize,
+}
+
 /// Adds one quad of `V` panels times `T` tokens to `dots`.
+///
+/// # Safety
+/// `panels` leads to `V` panels that have this block, and `quad` is below [`BLOCK_QUADS`].
 #[inline(always)]
 unsafe fn add_quad<S: Simd, P: Panels<S>, const V: usize, const T: usize, const LIFTED: bool>(
     s: S,
     panels: P,
     inputs: &[&Block; T],
-    [unit, place, quad]: [usize; 3],
+    BlockIndex { unit, place }: BlockIndex,
+    quad: usize,
     dots: &mut [[S::W; V]; T],
 ) {
     let mut codes = [s.splat_word(0); V];
@@ -65,7 +78,10 @@ unsafe fn add_quad<S: Simd, P: Panels<S>, const V: usize, const T: usize, const 
     }
 }
 
-/// Each token's inputs for a block, which must exist.
+/// Each token's inputs for a block.
+///
+/// # Safety
+/// `operands.inputs` leads to `T` tokens that have this block, and they outlive `'a`.
 #[inline(always)]
 unsafe fn inputs_at<'a, const T: usize>(operands: Operands, block: usize) -> [&'a Block; T] {
     // SAFETY: the caller's duty.
@@ -92,7 +108,7 @@ impl Tile for Scaled {
                     }
                     let inputs = inputs_at(operands, block);
                     unroll!(part in [0, 1] if < P::RULE.parts(), {
-                        Self::add_part::<S, P, V, T>(s, panels, &inputs, [unit, place, part], operands);
+                        Self::add_part::<S, P, V, T>(s, panels, &inputs, BlockIndex { unit, place }, part, operands);
                     });
                 });
             }
@@ -101,13 +117,18 @@ impl Tile for Scaled {
 }
 
 impl Scaled {
-    /// Adds the part of a block that shares a scale.
+    /// Adds the part of a block that shares a scale: all of it, or one half.
+    ///
+    /// # Safety
+    /// The conditions of [`Tile::add`] hold, the panels have the block `at`, and `part` is below
+    /// [`Rule::parts`].
     #[inline(always)]
     unsafe fn add_part<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
         s: S,
         panels: P,
         inputs: &[&Block; T],
-        [unit, place, part]: [usize; 3],
+        at: BlockIndex,
+        part: usize,
         operands: Operands,
     ) {
         // Starting from minus the middle code times the inputs centres the codes. Narrow sums may
@@ -127,28 +148,28 @@ impl Scaled {
         }
         unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] if < BLOCK_QUADS / P::RULE.parts(), {
             // SAFETY: the caller vouches for the panels and the block.
-            unsafe { add_quad::<S, P, V, T, false>(s, panels, inputs, [unit, place, part * BLOCK_QUADS / 2 + quad], &mut dots) };
+            unsafe { add_quad::<S, P, V, T, false>(s, panels, inputs, at, part * BLOCK_QUADS / 2 + quad, &mut dots) };
         });
 
         let mut scales = [[s.splat(0.0); 2]; V];
         for v in 0..V {
             // SAFETY: as above.
-            scales[v] = unsafe { panels.scales(s, v, unit, place) };
+            scales[v] = unsafe { panels.scales(s, v, at.unit, at.place) };
         }
         for t in 0..T {
             let (input_scale, input_sum) = (s.splat(inputs[t].scale), s.splat(inputs[t].sum));
             for v in 0..V {
                 let dot = s.to_float(if signed_bytes { dots[t][v] } else { s.widen(dots[t][v]) });
                 // The sums stay in the L1 cache: the dot products need the registers.
-                let place = operands.skip(t, 0, v * S::LANES).sums;
+                let address = operands.skip(t, 0, v * S::LANES).sums;
                 // SAFETY: the caller vouches for the sums.
                 unsafe {
                     let mut sum =
-                        s.mul_add(dot, s.mul(scales[v][part], input_scale), s.load(place));
+                        s.mul_add(dot, s.mul(scales[v][part], input_scale), s.load(address));
                     if P::RULE == Rule::Affine {
                         sum = s.mul_add(scales[v][1], input_sum, sum);
                     }
-                    s.store(place, sum);
+                    s.store(address, sum);
                 }
             }
         }
@@ -189,10 +210,10 @@ impl Tile for Integer {
                         }
                         let inputs = inputs_at(operands, block);
                         unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
-                            let (at, dots) = ([unit, place, quad], &mut dots[quad % chains]);
+                            let (at, dots) = (BlockIndex { unit, place }, &mut dots[quad % chains]);
                             match lifted {
-                                true => add_quad::<S, P, V, T, true>(s, panels, &inputs, at, dots),
-                                false => add_quad::<S, P, V, T, false>(s, panels, &inputs, at, dots),
+                                true => add_quad::<S, P, V, T, true>(s, panels, &inputs, at, quad, dots),
+                                false => add_quad::<S, P, V, T, false>(s, panels, &inputs, at, quad, dots),
                             }
                         });
                     });

@@ -3,18 +3,22 @@
 use std::arch::x86_64::*;
 
 pub trait Dot: Copy {
-    /// See [`Simd::NARROW_SUMS`](super::Simd::NARROW_SUMS).
+    /// See [`Simd::NARROW_SUMS`](crate::simd::Simd::NARROW_SUMS).
     const NARROW_SUMS: bool;
 
     /// Whether the CPU has what this needs besides AVX2.
     fn detect() -> Option<Self>;
 
+    /// Calls `body` in a function that is compiled for AVX2 and this dot product.
+    ///
     /// # Safety
     /// The CPU has AVX2, FMA and F16C.
     unsafe fn enable<R>(self, body: impl FnOnce() -> R) -> R;
 
+    /// Adds to `sums` the products of each lane's four `unsigned` and four `signed` bytes.
+    ///
     /// # Safety
-    /// As for [`Self::enable`].
+    /// The CPU has AVX2.
     unsafe fn add(self, sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i;
 }
 

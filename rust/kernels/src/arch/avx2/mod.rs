@@ -6,9 +6,10 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Simd, intrinsics};
-use crate::inputs::Block;
-use crate::matrix::Bits;
+use super::intrinsics::intrinsics;
+use crate::block::Block;
+use crate::codes::{Bits, TernaryCodes};
+use crate::simd::Simd;
 use dot::Dot;
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
@@ -25,6 +26,11 @@ impl<D: Dot> Avx2<D> {
     }
 }
 
+impl<D: Dot> TernaryCodes for Avx2<D> {
+    /// Without a byte permute, taking trit5 apart costs more time than its smaller size saves.
+    type Codes = Bits<2>;
+}
+
 impl<D: Dot> Simd for Avx2<D> {
     const LANES: usize = 8;
     const NARROW_SUMS: bool = D::NARROW_SUMS;
@@ -32,8 +38,6 @@ impl<D: Dot> Simd for Avx2<D> {
 
     type F = __m256;
     type W = __m256i;
-    /// Without a byte permute, taking trit5 apart costs more time than its smaller size saves.
-    type Ternary = Bits<2>;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -107,7 +111,7 @@ impl<D: Dot> Simd for Avx2<D> {
 
         fn add_entries(sums: __m256i, tables: &[[u8; 16]; 4], which: usize, indices: __m256i) -> __m256i {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(tables[which].as_ptr().cast()));
-            pin(_mm256_add_epi8(sums, _mm256_shuffle_epi8(table, indices)))
+            keep_order(_mm256_add_epi8(sums, _mm256_shuffle_epi8(table, indices)))
         }
 
         fn sub_sums(a: __m256i, b: __m256i) -> __m256i {
@@ -127,7 +131,7 @@ impl<D: Dot> Simd for Avx2<D> {
     #[inline(always)]
     fn dot(self, sums: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
         // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { pin(self.0.add(sums, codes, inputs)) }
+        unsafe { keep_order(self.0.add(sums, codes, inputs)) }
     }
 
     #[inline(always)]
@@ -141,7 +145,7 @@ impl<D: Dot> Simd for Avx2<D> {
             let signed = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
             let inputs = _mm256_sign_epi8(self.splat_word(inputs.quad(quad)), signed);
             let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(signed), inputs);
-            pin(_mm256_add_epi32(sums, self.widen(pairs)))
+            keep_order(_mm256_add_epi32(sums, self.widen(pairs)))
         }
     }
 }
@@ -150,7 +154,7 @@ impl<D: Dot> Simd for Avx2<D> {
 /// tree, do all the multiplications first, and spill their results.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn pin(mut sums: __m256i) -> __m256i {
+fn keep_order(mut sums: __m256i) -> __m256i {
     // SAFETY: the assembly is a comment.
     unsafe {
         std::arch::asm!("/* {0} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags))

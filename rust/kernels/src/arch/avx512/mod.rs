@@ -6,7 +6,8 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Simd, intrinsics};
+use super::intrinsics::intrinsics;
+use crate::simd::Simd;
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
@@ -34,7 +35,6 @@ impl Simd for Avx512 {
 
     type F = __m512;
     type W = __m512i;
-    type Ternary = trit5::Trit5;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -114,7 +114,7 @@ impl Simd for Avx512 {
             _mm512_mullo_epi32(sums, _mm512_set1_epi32(factor.into()))
         }
         fn dot(sums: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
-            pin(_mm512_dpbusd_epi32(sums, codes, inputs))
+            keep_order(_mm512_dpbusd_epi32(sums, codes, inputs))
         }
     }
 }
@@ -122,7 +122,7 @@ impl Simd for Avx512 {
 /// Keeps dot products in the order of the source. The scheduler's own order spills registers.
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn pin(mut sums: __m512i) -> __m512i {
+fn keep_order(mut sums: __m512i) -> __m512i {
     // SAFETY: the assembly is a comment.
     unsafe {
         std::arch::asm!("/* {0} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags))

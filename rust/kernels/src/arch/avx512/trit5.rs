@@ -11,8 +11,8 @@
 use std::arch::x86_64::*;
 
 use super::Avx512;
-use crate::arch::Simd;
-use crate::matrix::{Codes, quads};
+use crate::codes::{Codes, TernaryCodes, quads};
+use crate::simd::Simd;
 
 const FACTORS: [u32; 5] = [1, 3, 9, 27, 84];
 
@@ -40,6 +40,10 @@ const FIELDS: [[u8; 64]; 2] = {
 };
 
 pub struct Trit5;
+
+impl TernaryCodes for Avx512 {
+    type Codes = Trit5;
+}
 
 impl Codes<Avx512> for Trit5 {
     const MAX: u8 = 2;

@@ -5,9 +5,10 @@ use std::arch::asm;
 
 use half::f16;
 
-use super::{Simd, intrinsics};
-use crate::inputs::Block;
-use crate::matrix::Bits;
+use super::intrinsics::intrinsics;
+use crate::block::Block;
+use crate::codes::{Bits, TernaryCodes};
+use crate::simd::Simd;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Neon(());
@@ -18,6 +19,10 @@ impl Neon {
     }
 }
 
+impl TernaryCodes for Neon {
+    type Codes = Bits<2>;
+}
+
 impl Simd for Neon {
     const LANES: usize = 4;
     const NARROW_SUMS: bool = false;
@@ -26,7 +31,6 @@ impl Simd for Neon {
 
     type F = float32x4_t;
     type W = uint32x4_t;
-    type Ternary = Bits<2>;
 
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {

@@ -4,8 +4,8 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::Simd;
-use crate::matrix::Bits;
+use crate::codes::{Bits, TernaryCodes};
+use crate::simd::Simd;
 
 const LANES: usize = 4;
 type F = [f32; LANES];
@@ -44,6 +44,10 @@ macro_rules! accessors {
     )*};
 }
 
+impl TernaryCodes for Scalar {
+    type Codes = Bits<2>;
+}
+
 impl Simd for Scalar {
     const LANES: usize = LANES;
     const NARROW_SUMS: bool = false;
@@ -51,7 +55,6 @@ impl Simd for Scalar {
 
     type F = F;
     type W = W;
-    type Ternary = Bits<2>;
 
     #[inline(never)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {

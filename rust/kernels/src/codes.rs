@@ -5,11 +5,18 @@
 
 use citric_formats::BLOCK;
 
-use crate::arch::Simd;
+use crate::simd::Simd;
 
 pub const BLOCK_QUADS: usize = BLOCK / 4;
 
+/// A backend's choice of how ternary weights lie in memory.
+pub trait TernaryCodes: Simd {
+    type Codes: Codes<Self>;
+}
+
+/// A way to pack codes, and to unpack them with the instructions of `S`.
 pub trait Codes<S: Simd> {
+    /// The largest code.
     const MAX: u8;
     /// A unit is the fewest blocks that fill whole words.
     const UNIT_BLOCKS: usize;
@@ -21,7 +28,8 @@ pub trait Codes<S: Simd> {
     /// One quad of a unit, for every row of a panel. `quad` should be a constant.
     ///
     /// # Safety
-    /// `unit` points to the packed words, a vector for each, and the quad was packed.
+    /// `unit` points to a unit's words as [`Self::pack`] numbers them, a vector for each, and
+    /// `quad` belongs to one of the blocks that were packed there.
     unsafe fn quad(s: S, unit: *const u8, quad: usize) -> S::W;
 
     /// How many bits too high [`Self::lifted_quad`] leaves the odd quads.
@@ -30,7 +38,7 @@ pub trait Codes<S: Simd> {
     /// A cheaper [`Self::quad`], for a caller that sums the odd quads apart.
     ///
     /// # Safety
-    /// As for that.
+    /// `unit` and `quad` meet the conditions of [`Self::quad`].
     #[inline(always)]
     unsafe fn lifted_quad(s: S, unit: *const u8, quad: usize) -> S::W {
         // SAFETY: the caller's duty.
