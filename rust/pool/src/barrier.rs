@@ -1,65 +1,77 @@
 //! Waiting for other workers: spin, then yield, then sleep.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
+
+use crate::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use crate::sync::{Condvar, Mutex, Padded, order_for_loom};
 
 /// Longer than the wait between two phases of a decode step.
 const SPIN: Duration = Duration::from_micros(30);
 /// Longer than the wait between two steps. Waking from sleep costs tens of microseconds.
 const YIELD: Duration = Duration::from_micros(1000);
 
-/// Keeps a value on cache lines of its own. Some CPUs fetch lines in pairs.
-#[derive(Default)]
-#[repr(align(128))]
-pub struct Padded<T>(pub T);
-
 /// A count that only rises, which threads can wait on.
 #[derive(Default)]
 pub struct Barrier {
     count: Padded<AtomicUsize>,
+    /// Threads that sleep on `wait_queue`, or are about to. Without any, `arrive` takes no lock.
     sleepers: AtomicUsize,
-    bed: Mutex<()>,
-    alarm: Condvar,
+    /// Held by a sleeper from its last look at the count until it is in the queue.
+    lock: Mutex<()>,
+    wait_queue: Condvar,
 }
 
 impl Barrier {
     /// Raises the count. Whoever sees the new count also sees what this thread wrote before.
     pub fn arrive(&self, amount: usize) {
         self.count.0.fetch_add(amount, SeqCst);
+        order_for_loom();
         // A sleeper registers before its last look at the count, so one of us sees the other.
         if self.sleepers.load(SeqCst) > 0 {
-            drop(self.bed.lock());
-            self.alarm.notify_all();
+            // Once the lock is free, a sleeper that saw the old count is in the queue.
+            drop(self.lock.lock());
+            self.wait_queue.notify_all();
         }
     }
 
     /// Waits until the count reaches `target`, and returns it.
     pub fn wait(&self, target: usize) -> usize {
         let reached = || Some(self.count.0.load(SeqCst)).filter(|&count| count >= target);
-        let mut start = None;
-        loop {
-            for _ in 0..64 {
-                if let Some(count) = reached() {
-                    return count;
-                }
-                std::hint::spin_loop();
-            }
-            match start.get_or_insert_with(Instant::now).elapsed() {
-                waited if waited < SPIN => {}
-                waited if waited < YIELD => std::thread::yield_now(),
-                _ => break,
-            }
+        // Under loom a thread looks once: it cannot model a loop that ends by the clock.
+        if let Some(count) = if cfg!(loom) { reached() } else { poll_briefly(reached) } {
+            return count;
         }
         self.sleepers.fetch_add(1, SeqCst);
-        let mut bed = self.bed.lock().expect("nothing panics under this lock");
+        order_for_loom();
+        let mut guard = self.lock.lock().expect("nothing panics under this lock");
         let count = loop {
             match reached() {
                 Some(count) => break count,
-                None => bed = self.alarm.wait(bed).expect("nothing panics under this lock"),
+                None => {
+                    guard = self.wait_queue.wait(guard).expect("nothing panics under this lock")
+                }
             }
         };
         self.sleepers.fetch_sub(1, SeqCst);
         count
+    }
+}
+
+/// Calls `poll` until it gives a value or [`YIELD`] has passed.
+#[inline]
+fn poll_briefly(poll: impl Fn() -> Option<usize>) -> Option<usize> {
+    let mut start = None;
+    loop {
+        for _ in 0..64 {
+            if let Some(value) = poll() {
+                return Some(value);
+            }
+            std::hint::spin_loop();
+        }
+        match start.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited < SPIN => {}
+            waited if waited < YIELD => std::thread::yield_now(),
+            _ => return None,
+        }
     }
 }

@@ -4,9 +4,12 @@
 //! sequential code, and hands each parallel phase to the whole [`Team`].
 
 mod barrier;
+#[cfg(all(test, loom))]
+mod loom_tests;
 mod memory;
 pub mod platform;
 mod split;
+mod sync;
 mod team;
 
 use std::sync::Mutex;
@@ -16,7 +19,7 @@ pub use platform::{available_memory, default_threads};
 pub use split::{PerWorker, Tile};
 pub use team::Team;
 
-use team::Board;
+use team::WorkQueue;
 
 /// More threads than this is a typing mistake, not a machine.
 const MAX_THREADS: usize = 1024;
@@ -33,7 +36,7 @@ pub enum PoolError {
 pub struct Pool {
     workers: rayon::ThreadPool,
     /// Two broadcasts at once could each hold some workers and wait for the rest.
-    turn: Mutex<()>,
+    running: Mutex<()>,
 }
 
 impl Pool {
@@ -54,7 +57,7 @@ impl Pool {
                 }
             })
             .build()?;
-        Ok(Self { workers, turn: Mutex::new(()) })
+        Ok(Self { workers, running: Mutex::new(()) })
     }
 
     pub fn threads(&self) -> usize {
@@ -65,16 +68,16 @@ impl Pool {
     ///
     /// A panic on any worker releases the rest and continues on the calling thread.
     pub fn run<R: Send>(&self, lead: impl FnOnce(&Team) -> R + Send) -> R {
-        let _turn = self.turn.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        let board = Board::new(self.threads());
+        let _running = self.running.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let queue = WorkQueue::new(self.threads());
         let lead = Mutex::new(Some(lead));
         let mut results = self.workers.broadcast(|context| match context.index() {
             0 => {
                 let lead = lead.lock().ok()?.take()?;
-                Some(lead(&Team::new(&board)))
+                Some(lead(&Team::new(&queue)))
             }
             worker => {
-                board.follow(worker);
+                queue.follow(worker);
                 None
             }
         });

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
 use crate::Team;
-use crate::barrier::Padded;
+use crate::sync::Padded;
 
 /// The start of a slice whose parts go to different threads.
 struct Base<T>(*mut T);
@@ -15,7 +15,8 @@ unsafe impl<T: Send> Sync for Base<T> {}
 
 impl<T> Base<T> {
     /// # Safety
-    /// The range lies in the slice, which outlives `'a`, and nothing else refers to it meanwhile.
+    /// `range` lies within the slice, the slice outlives `'a`, and nothing else reads or writes
+    /// that range during `'a`.
     unsafe fn part<'a>(&self, range: Range<usize>) -> &'a mut [T] {
         // SAFETY: the caller's duty.
         unsafe { std::slice::from_raw_parts_mut(self.0.add(range.start), range.len()) }

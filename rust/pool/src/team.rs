@@ -7,12 +7,13 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
 use std::time::{Duration, Instant};
 
-use crate::barrier::{Barrier, Padded};
+use crate::barrier::Barrier;
+use crate::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
+use crate::sync::{Mutex, Padded};
 
+/// What a phase does with each item: `job(item, worker)`.
 type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// The items of a worker's share that nobody has claimed: `end << 32 | start`.
@@ -24,6 +25,7 @@ impl Share {
         self.0.store((end as u64) << 32 | start as u64, Release);
     }
 
+    /// Takes one item. The share's owner takes from the front, and the others steal from the back.
     fn claim(&self, from_front: bool) -> Option<usize> {
         let step = |range: u64| {
             if from_front { range + 1 } else { range - (1 << 32) }
@@ -34,18 +36,21 @@ impl Share {
     }
 }
 
-/// What the leader and its followers share.
-pub struct Board {
+/// Where the leader posts a phase, and where all workers claim its items and report them done.
+pub struct WorkQueue {
     /// Points to the current phase's [`Job`], on the leader's stack.
     job: Padded<AtomicPtr<()>>,
     shares: Vec<Padded<Share>>,
     phases_posted: Barrier,
+    /// Counts the items of all phases so far.
     items_done: Barrier,
+    /// Set when the leader will post no more phases.
     dismissed: AtomicBool,
+    /// What an item of the current phase panicked with, for the leader to raise again.
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-impl Board {
+impl WorkQueue {
     pub fn new(threads: usize) -> Self {
         Self {
             job: Padded::default(),
@@ -69,6 +74,7 @@ impl Board {
         }
     }
 
+    /// Runs items until none is left to claim: first the worker's own, then the others'.
     fn work(&self, worker: usize) {
         let mut done = 0;
         for owner in (worker..self.shares.len()).chain(0..worker) {
@@ -93,19 +99,19 @@ impl Board {
 ///
 /// It is not `Sync`, so a phase cannot start another.
 pub struct Team<'a> {
-    board: &'a Board,
+    queue: &'a WorkQueue,
     items_posted: Cell<usize>,
     /// `Some` while the waits are being timed.
     waited: Cell<Option<Duration>>,
 }
 
 impl<'a> Team<'a> {
-    pub(crate) fn new(board: &'a Board) -> Self {
-        Self { board, items_posted: Cell::new(0), waited: Cell::new(None) }
+    pub(crate) fn new(queue: &'a WorkQueue) -> Self {
+        Self { queue, items_posted: Cell::new(0), waited: Cell::new(None) }
     }
 
     pub fn threads(&self) -> usize {
-        self.board.shares.len()
+        self.queue.shares.len()
     }
 
     /// Calls `job(item, worker)` once for each item below `items`, and waits for all of them.
@@ -119,21 +125,21 @@ impl<'a> Team<'a> {
 
     fn post(&self, items: usize, job: Job) {
         assert!(u32::try_from(items).is_ok(), "a phase has too many items");
-        let (board, threads) = (self.board, self.threads());
-        board.job.0.store((&raw const job).cast_mut().cast(), Relaxed);
+        let (queue, threads) = (self.queue, self.threads());
+        queue.job.0.store((&raw const job).cast_mut().cast(), Relaxed);
         let edge = |worker: usize| (items * worker).div_ceil(threads);
-        for (worker, share) in board.shares.iter().enumerate() {
+        for (worker, share) in queue.shares.iter().enumerate() {
             share.0.assign(edge(worker), edge(worker + 1));
         }
-        board.phases_posted.arrive(1);
-        board.work(0);
+        queue.phases_posted.arrive(1);
+        queue.work(0);
 
         self.items_posted.set(self.items_posted.get() + items);
         let timing = self.waited.get().map(|waited| (waited, Instant::now()));
-        board.items_done.wait(self.items_posted.get());
+        queue.items_done.wait(self.items_posted.get());
         self.waited.set(timing.map(|(waited, start)| waited + start.elapsed()));
 
-        let panic = board.panic.lock().expect("nothing panics under this lock").take();
+        let panic = queue.panic.lock().expect("nothing panics under this lock").take();
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
@@ -148,7 +154,7 @@ impl<'a> Team<'a> {
 
 impl Drop for Team<'_> {
     fn drop(&mut self) {
-        self.board.dismissed.store(true, Release);
-        self.board.phases_posted.arrive(1);
+        self.queue.dismissed.store(true, Release);
+        self.queue.phases_posted.arrive(1);
     }
 }
