@@ -34,18 +34,28 @@ impl Span<'_> {
 pub struct Batch<'a> {
     /// Each with its first row.
     pub spans: Vec<(usize, Span<'a>)>,
-    /// Each row's token and position.
-    pub rows: Vec<(u32, usize)>,
+    /// One for each row.
+    pub tokens: Vec<Token>,
+}
+
+pub struct Token {
+    pub id: u32,
+    pub position: usize,
 }
 
 impl<'a> Batch<'a> {
     pub fn new(spans: impl IntoIterator<Item = Span<'a>>) -> Self {
-        let mut batch = Self { spans: Vec::new(), rows: Vec::new() };
+        let mut batch = Self { spans: Vec::new(), tokens: Vec::new() };
         for span in spans.into_iter().filter(|span| !span.tokens.is_empty()) {
-            batch.spans.push((batch.rows.len(), span));
-            batch.rows.extend(span.tokens.iter().copied().zip(span.position..));
+            batch.spans.push((batch.len(), span));
+            let tokens = span.tokens.iter().zip(span.position..);
+            batch.tokens.extend(tokens.map(|(&id, position)| Token { id, position }));
         }
         batch
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
     }
 
     /// Drops the rows that need no logits, and returns where the others were.

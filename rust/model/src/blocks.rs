@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::mem::swap;
 use std::ops::ControlFlow;
 
-use citric_checkpoint::{Checkpoint, Config, Linear, Norm, Role, Tensor, Weights};
+use citric_checkpoint::{Checkpoint, Config, Linear, Role, Tensor, Weights};
 use citric_kernels::Isa;
 use citric_kernels::matrix::STRIP;
 use citric_pack::Progress;
@@ -15,7 +15,7 @@ use citric_pool::Team;
 
 use crate::batch::Batch;
 use crate::cache::Cache;
-use crate::linear::{Products, Rounded, joint_width};
+use crate::linear::{Input, Products, Rounded, joint_width};
 use crate::ops::Ops;
 use crate::options::reference_rounding;
 use crate::profile::Profile;
@@ -151,12 +151,13 @@ impl Blocks {
     ) -> Result<(), Error> {
         let mut batch = batch(&stream.windows);
         self.run(team, multiply, |transformer, pass| {
-            transformer.begin(team, &batch);
-            transformer.layer(pass, &mut stream.state, &mut batch, stream.block);
+            transformer.set_positions(team, &batch);
+            transformer.layer(pass, &mut stream.state, &mut batch, stream.block)?;
             stream.block += 1;
             if stream.block == transformer.config.layers.len() {
-                transformer.finish(team, &mut stream.state);
+                transformer.final_norm(pass, &mut stream.state);
             }
+            Ok(())
         })
     }
 
@@ -164,15 +165,11 @@ impl Blocks {
         &mut self,
         team: &Team,
         multiply: &Multiply,
-        work: impl FnOnce(&mut Transformer<Named>, &mut Pass<Delegate>),
+        work: impl FnOnce(&mut Transformer<Named>, &mut Pass<Delegate>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let Self { transformer, rounded, gates_and_ups, .. } = self;
-        let mut delegate = Delegate { multiply, rounded, gates_and_ups, given_up: false };
-        work(
-            transformer,
-            &mut Pass { team, products: &mut delegate, profile: &mut Profile::default() },
-        );
-        if delegate.given_up { Err(citric_pack::Error::Interrupted.into()) } else { Ok(()) }
+        let products = &mut Delegate { multiply, rounded, gates_and_ups };
+        work(transformer, &mut Pass { team, products, profile: &Profile::default() })
     }
 }
 
@@ -181,28 +178,28 @@ struct Delegate<'a> {
     multiply: &'a Multiply<'a>,
     rounded: &'a mut Rounded,
     gates_and_ups: &'a mut Rows,
-    given_up: bool,
 }
 
 impl Products<Named> for Delegate<'_> {
-    fn take(&mut self, ops: Ops, x: &Rows, norm: Option<&Norm>, _: &[&Linear<Named>]) {
-        ops.round(x, norm, None, self.rounded);
-    }
+    type Error = Error;
 
-    fn project(&mut self, Ops { team, math }: Ops, linears: &[&Linear<Named>], out: &mut Rows) {
+    fn project(
+        &mut self,
+        ops @ Ops { team, math, .. }: Ops,
+        input: Input,
+        linears: &[&Linear<Named>],
+        out: &mut Rows,
+    ) -> Result<(), Error> {
+        input.round(ops, None, self.rounded);
         let width = joint_width(linears.iter().map(|linear| linear.weight.1.rows()));
-        let (tokens, input_width) = (self.rounded.rows.len(), self.rounded.rows.width());
         let matrices = linears.iter().map(|linear| linear.weight.clone()).collect();
         let mut product = Product { matrices, ..Product::default() };
-        swap(&mut product.outputs, out.reshape(tokens, width));
+        swap(&mut product.outputs, out.reshape(input.rows.len(), width));
         swap(&mut product.inputs, &mut self.rounded.rows);
-        self.given_up = self.given_up || (self.multiply)(&mut product).is_break();
-        if self.given_up {
-            // The rest of the block still runs, on values that no one reads.
-            product.inputs.reshape(tokens, input_width);
-            product.outputs.reshape(tokens, width);
+        if (self.multiply)(&mut product).is_break() {
+            return Err(citric_pack::Error::Interrupted.into());
         }
-        for (index, linear) in linears.iter().enumerate().filter(|_| !self.given_up) {
+        for (index, linear) in linears.iter().enumerate() {
             if let Some(bias) = &linear.bias {
                 let start = product.start(index);
                 product
@@ -212,16 +209,24 @@ impl Products<Named> for Delegate<'_> {
         }
         swap(&mut product.inputs, &mut self.rounded.rows);
         swap(&mut product.outputs, out);
+        Ok(())
     }
 
-    fn project_gated(&mut self, ops: Ops, pair: &[&Linear<Named>; 2], out: &mut Rows) {
-        let (mut both, rows) = (std::mem::take(self.gates_and_ups), pair[0].weight.1.rows());
-        self.project(ops, pair, &mut both);
-        let Ops { team, math } = ops;
+    fn project_gated(
+        &mut self,
+        ops @ Ops { team, math, .. }: Ops,
+        input: Input,
+        gate: &Linear<Named>,
+        up: &Linear<Named>,
+        out: &mut Rows,
+    ) -> Result<(), Error> {
+        let (mut both, rows) = (std::mem::take(self.gates_and_ups), gate.weight.1.rows());
+        self.project(ops, input, &[gate, up], &mut both)?;
         out.reshape(both.len(), rows).update(team, |token, gate, _| {
             gate.copy_from_slice(&both[token][..rows]);
             math.isa.gate(math.activation, gate, &both[token][both.width() - rows..]);
         });
         *self.gates_and_ups = both;
+        Ok(())
     }
 }

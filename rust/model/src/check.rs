@@ -11,6 +11,7 @@ use fastrand::Rng;
 use serde::Serialize;
 
 use crate::linear::{Rounded, Workspace, matrix};
+use crate::rows::Rows;
 use crate::{Error, Options};
 
 /// Relative L2 distances between a kernel's results and dense maths, for one random input.
@@ -57,7 +58,9 @@ fn check(
     let x: Vec<f32> = (0..tensor.cols()).map(|_| rng.f32() + rng.f32() + rng.f32() - 1.5).collect();
     let mut rounded = Rounded::new(options.isa, rounding, team.threads());
     let map = tensor.input_map().map(|map| &**map);
-    let inputs = rounded.fill_through(team, map, [1, x.len()], |_, row| row.copy_from_slice(&x));
+    let mut rows = Rows::default();
+    rows.reshape(1, x.len()).values().copy_from_slice(&x);
+    let inputs = rounded.fill(team, rows.all(), map, |_| ());
     let (exact, rounded): (Vec<f64>, _) =
         (x.into_iter().map(f64::from).collect(), inputs.values(0));
 

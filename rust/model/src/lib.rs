@@ -79,8 +79,8 @@ impl Model {
     /// Runs one step, and writes its keys and values to the spans' pages. The outputs are numbered
     /// from 0 in the order of the spans, and last until the next step.
     pub fn forward(&mut self, team: &Team, spans: &[Span]) {
-        let mut pass = Pass { team, products: &mut self.kernels, profile: &mut self.profile };
-        self.transformer.forward(&mut pass, &mut self.state, spans);
+        let mut pass = Pass { team, products: &mut self.kernels, profile: &self.profile };
+        let Ok(()) = self.transformer.forward(&mut pass, &mut self.state, spans);
     }
 
     /// The exact head's logits, `[outputs.len(), vocab_size]`.

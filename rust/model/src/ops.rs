@@ -1,26 +1,27 @@
-//! The dense phases of a step, each spread over the team.
+//! The arithmetic that all layers share, and the team that does it.
 
 use citric_checkpoint::{Config, Norm};
-use citric_formats::InputMap;
-use citric_kernels::{Activation, Isa};
+use citric_kernels::{Activation, Floats, Isa};
 use citric_pool::{PerWorker, Team};
 
-use crate::linear::{Rounded, Workspace};
+use crate::profile::Profile;
 use crate::rows::Rows;
 
+/// What the leader needs to run a phase of a step.
 #[derive(Clone, Copy)]
 pub struct Ops<'a> {
     pub team: &'a Team<'a>,
     pub math: &'a Math,
+    pub profile: &'a Profile,
 }
 
-/// The part of [`Ops`] that workers share.
+/// The part of [`Ops`] that workers may use too.
 pub struct Math {
     pub isa: Isa,
     pub eps: f32,
-    residual_scale: f32,
     pub activation: Activation,
-    pub workspaces: PerWorker<Workspace>,
+    residual_scale: f32,
+    normed: PerWorker<Floats>,
 }
 
 impl Math {
@@ -30,16 +31,16 @@ impl Math {
             citric_checkpoint::Activation::GeluTanh => Activation::GeluTanh,
             citric_checkpoint::Activation::ReluSquared => Activation::ReluSquared,
         };
-        let workspaces = PerWorker::new(threads, Workspace::default);
         Self {
             isa,
             eps: config.norm_eps,
-            residual_scale: config.residual_scale,
             activation,
-            workspaces,
+            residual_scale: config.residual_scale,
+            normed: PerWorker::new(threads, Floats::default),
         }
     }
 
+    /// RMSNorm, if the model has one here.
     pub fn norm(&self, x: &mut [f32], weight: Option<&Norm>) {
         if let Some(weight) = weight {
             self.isa.rms_norm(x, Some(weight), self.eps);
@@ -48,32 +49,21 @@ impl Math {
 }
 
 impl Ops<'_> {
-    /// Rounds `map(norm(x))` for the next matrices.
-    pub fn round(
-        self,
-        x: &Rows,
-        norm: Option<&Norm>,
-        map: Option<&InputMap>,
-        rounded: &mut Rounded,
-    ) {
-        let math = self.math;
-        rounded.fill_through(self.team, map, [x.len(), x.width()], |index, row| {
-            row.copy_from_slice(&x[index]);
-            math.norm(row, norm);
-        });
+    /// Ends a phase of the profile.
+    pub fn lap(self, phase: &'static str) {
+        self.profile.lap(self.team, phase);
     }
 
     /// `x += residual_scale * norm(delta)`
-    pub fn add(self, x: &mut Rows, delta: &Rows, norm: Option<&Norm>) {
+    pub fn add_residual(self, x: &mut Rows, delta: &Rows, norm: Option<&Norm>) {
         let math = self.math;
         x.update(self.team, |index, x, worker| match norm {
             None => math.isa.add_scaled(x, math.residual_scale, &delta[index]),
             Some(_) => {
-                let mut workspace = math.workspaces.get(worker);
-                let normed = workspace.sums[0].resize(x.len());
-                normed.copy_from_slice(&delta[index]);
-                math.norm(normed, norm);
-                math.isa.add_scaled(x, math.residual_scale, normed);
+                let mut normed = math.normed.get(worker);
+                normed.resize(x.len()).copy_from_slice(&delta[index]);
+                math.norm(&mut normed, norm);
+                math.isa.add_scaled(x, math.residual_scale, &normed);
             }
         });
     }

@@ -39,6 +39,15 @@ impl Rows {
         &mut self.values
     }
 
+    pub fn all(&self) -> Selection<'_> {
+        Selection { rows: self, indices: None }
+    }
+
+    /// The rows at `indices`, in that order. Nothing is copied.
+    pub fn gather<'a>(&'a self, indices: &'a [usize]) -> Selection<'a> {
+        Selection { rows: self, indices: Some(indices) }
+    }
+
     /// Calls `job(index, row, worker)` for each row, in parallel.
     pub fn update(&mut self, team: &Team, job: impl Fn(usize, &mut [f32], usize) + Sync) {
         team.for_each_chunk(&mut self.values, self.width.max(1), job);
@@ -67,5 +76,30 @@ impl Index<usize> for Rows {
 impl IndexMut<usize> for Rows {
     fn index_mut(&mut self, row: usize) -> &mut [f32] {
         &mut self.values[row * self.width..][..self.width]
+    }
+}
+
+/// All of some [`Rows`], or chosen ones.
+#[derive(Clone, Copy)]
+pub struct Selection<'a> {
+    rows: &'a Rows,
+    indices: Option<&'a [usize]>,
+}
+
+impl Selection<'_> {
+    pub fn len(&self) -> usize {
+        self.indices.map_or(self.rows.len(), <[_]>::len)
+    }
+
+    pub fn width(&self) -> usize {
+        self.rows.width
+    }
+}
+
+impl Index<usize> for Selection<'_> {
+    type Output = [f32];
+
+    fn index(&self, row: usize) -> &[f32] {
+        &self.rows[self.indices.map_or(row, |indices| indices[row])]
     }
 }

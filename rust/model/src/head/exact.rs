@@ -146,8 +146,7 @@ impl ExactHead {
     /// Makes the `outputs` rows of `hidden` the current inputs.
     pub(super) fn round(&mut self, team: &Team, hidden: &Rows, outputs: &[usize]) {
         let map = self.layout.format().and(self.tensor.input_map()).map(|map| &**map);
-        self.rounded.fill_through(team, map, [outputs.len(), hidden.width()], |index, row| {
-            row.copy_from_slice(&hidden[outputs[index]]);
+        self.rounded.fill(team, hidden.gather(outputs), map, |row| {
             // Scaling the input scales the sketch's bounds along with the logits.
             self.isa.scale(row, self.logit_scale);
         });

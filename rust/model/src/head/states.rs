@@ -57,8 +57,8 @@ pub fn sample_states(
             pages,
             outputs: tokens.len() - 1,
         });
-        let mut pass = Pass { team, products: &mut *kernels, profile: &mut Profile::default() };
-        transformer.forward(&mut pass, state, &Vec::from_iter(spans));
+        let mut pass = Pass { team, products: &mut *kernels, profile: &Profile::default() };
+        let Ok(()) = transformer.forward(&mut pass, state, &Vec::from_iter(spans));
         values.extend_from_slice(state.x.values());
     }
     report(progress, "Calibrating", sequences.len(), sequences.len())?;

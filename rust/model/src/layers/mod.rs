@@ -1,3 +1,10 @@
 //! The parts of a layer: a file for each mixer and each feed-forward network.
 
 pub mod attention;
+pub mod mlp;
+pub mod per_layer;
+mod rope;
+mod scratch;
+mod tiles;
+
+pub use scratch::Scratch;

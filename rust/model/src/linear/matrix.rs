@@ -1,30 +1,30 @@
 //! Laying a checkpoint's tensors out for the kernels, side by side on huge pages.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use citric_checkpoint::{Config, Role, Tensor, Weights};
+use citric_checkpoint::{Role, Tensor, Weights};
 use citric_formats::{CodedRow, InputMap};
 use citric_kernels::matrix::Layout;
 use citric_pack::{Progress, report};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
-use crate::linear::Kernels;
+use super::storage::Storage;
 use crate::{Error, Options};
 
-/// A matrix in an arena.
+/// Each matrix starts on one, so that no vector load straddles two.
+const CACHE_LINE: usize = 64;
+
+/// A matrix that is laid out for the kernels.
 pub struct Matrix {
     pub role: Role,
     pub layout: Layout,
     pub input_map: Option<Arc<InputMap>>,
-    offset: usize,
+    pub storage: Storage,
 }
 
 impl Matrix {
-    pub fn bytes<'a>(&self, arena: &'a [u8]) -> &'a [u8] {
-        &arena[self.offset..][..self.layout.bytes()]
-    }
-
     pub fn shares_inputs_with(&self, other: &Self) -> bool {
         self.input_map.as_ref().map(Arc::as_ptr) == other.input_map.as_ref().map(Arc::as_ptr)
     }
@@ -35,29 +35,42 @@ pub fn layout_of(tensor: &Tensor, options: &Options) -> Result<Layout, Error> {
     Ok(citric_pack::layout(tensor, format, options.isa)?)
 }
 
-/// Packs the decoder's matrices into one arena.
+/// The decoder's matrices, ready to be multiplied.
+pub struct LaidOut {
+    pub weights: Weights<Matrix>,
+    /// The memory that they take.
+    pub bytes: usize,
+}
+
+/// Packs the decoder's matrices into one buffer, in the order in which a token meets them.
 pub fn lay_out(
     weights: Weights<Tensor>,
-    config: &Config,
     options: &Options,
     team: &Team,
     progress: &Progress,
-) -> Result<(Weights<Matrix>, Kernels), Error> {
-    let (mut places, mut total) = (Vec::new(), 0);
-    let weights = weights.try_map(|role, tensor| {
-        let (layout, offset) = (layout_of(&tensor, options)?, total);
-        total += layout.bytes().next_multiple_of(64);
+) -> Result<LaidOut, Error> {
+    let (mut to_pack, mut total) = (Vec::new(), 0);
+    let placed = weights.try_map(|_, tensor| {
+        let layout = layout_of(&tensor, options)?;
+        let range = total..total + layout.bytes();
+        total = range.end.next_multiple_of(CACHE_LINE);
         let input_map = layout.format().and(tensor.input_map().cloned());
-        places.push((tensor, layout, offset));
-        Ok::<_, Error>(Matrix { role, layout, input_map, offset })
+        to_pack.push((tensor, layout, range.clone()));
+        Ok::<_, Error>((layout, input_map, range))
     })?;
-    let mut arena = HugeBuffer::resident(total, team)?;
-    for (tensor, layout, offset) in places {
-        report(progress, "Loading", offset, total)?;
-        pack(&tensor, layout, &mut arena[offset..][..layout.bytes()], team)?;
+
+    let mut buffer = HugeBuffer::resident(total, team)?;
+    for (tensor, layout, range) in to_pack {
+        report(progress, "Loading", range.start, total)?;
+        pack(&tensor, layout, &mut buffer[range], team)?;
     }
     report(progress, "Loading", total, total)?;
-    Ok((weights, Kernels::new(arena, options.isa, options.rounding(config), team.threads())))
+
+    let storage = Storage::anonymous(buffer);
+    let Ok(weights) = placed.try_map(|role, (layout, input_map, range)| {
+        Ok::<_, Infallible>(Matrix { role, layout, input_map, storage: storage.slice(range) })
+    });
+    Ok(LaidOut { weights, bytes: total })
 }
 
 /// Writes `tensor` to `bytes` in `layout`, and lets go of the file's pages.

@@ -1,107 +1,61 @@
-//! How a forward pass multiplies by its matrices.
+//! What a forward pass asks of whoever multiplies by its matrices.
 
 use citric_checkpoint::{Linear, Norm};
-use citric_kernels::matrix::{STRIP, Strip};
-use citric_kernels::{Isa, Rounding};
-use citric_pool::HugeBuffer;
+use citric_formats::InputMap;
+use citric_kernels::matrix::STRIP;
 
-use crate::linear::{Matrix, Rounded, Workspace, fill_strips};
+use super::Rounded;
 use crate::ops::Ops;
-use crate::rows::Rows;
+use crate::rows::{Rows, Selection};
 
-/// Each call of [`Self::take`] is followed by one of the others, with the same matrices.
+/// What a linear layer is applied to: `norm(row)` for each of `rows`, which may be gathered.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub rows: Selection<'a>,
+    pub norm: Option<&'a Norm>,
+}
+
+impl<'a> Input<'a> {
+    pub fn plain(x: &'a Rows) -> Self {
+        Self::normed(x, None)
+    }
+
+    /// `norm` may be one that only some models have.
+    pub fn normed(x: &'a Rows, norm: impl Into<Option<&'a Norm>>) -> Self {
+        Self { rows: x.all(), norm: norm.into() }
+    }
+
+    /// Norms the rows, passes them through `map`, and rounds them.
+    pub fn round(self, Ops { team, math, .. }: Ops, map: Option<&InputMap>, out: &mut Rounded) {
+        out.fill(team, self.rows, map, |row| math.norm(row, self.norm));
+    }
+}
+
+/// Multiplies by matrices of type `M`. `out` gets a row for each row of the input, in its order.
 pub trait Products<M> {
-    /// Takes `norm(x)` as the input of `linears`.
-    fn take(&mut self, ops: Ops, x: &Rows, norm: Option<&Norm>, linears: &[&Linear<M>]);
+    type Error;
 
-    /// Writes the results side by side, each but the last padded to whole strips.
-    fn project(&mut self, ops: Ops, linears: &[&Linear<M>], out: &mut Rows);
+    /// Writes the results of `linears` side by side, each but the last padded to whole strips.
+    fn project(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        linears: &[&Linear<M>],
+        out: &mut Rows,
+    ) -> Result<(), Self::Error>;
 
-    /// `out = activation(gate(x)) * up(x)`
-    fn project_gated(&mut self, ops: Ops, gate_and_up: &[&Linear<M>; 2], out: &mut Rows);
+    /// `out = activation(gate(input)) * up(input)`
+    fn project_gated(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        gate: &Linear<M>,
+        up: &Linear<M>,
+        out: &mut Rows,
+    ) -> Result<(), Self::Error>;
 }
 
 /// The width of [`Products::project`]'s result, for matrices of these many rows.
 pub fn joint_width(rows: impl IntoIterator<Item = usize>) -> usize {
     rows.into_iter().fold(0, |width: usize, rows| width.next_multiple_of(STRIP) + rows)
-}
-
-/// The products of a loaded model.
-pub struct Kernels {
-    isa: Isa,
-    arena: HugeBuffer,
-    /// Room for the inputs of query, key and value, should each have a map of its own.
-    rounded: [Rounded; 3],
-    /// Which of them each of the current matrices reads.
-    sources: [usize; 3],
-}
-
-impl Kernels {
-    pub fn new(arena: HugeBuffer, isa: Isa, rounding: Rounding, threads: usize) -> Self {
-        let rounded = std::array::from_fn(|_| Rounded::new(isa, rounding, threads));
-        Self { isa, arena, rounded, sources: [0; 3] }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.arena.len()
-    }
-
-    /// A strip of the `index`th current matrix, into one of the workspace's buffers.
-    fn linear<'w>(
-        &self,
-        (space, buffer): (&'w mut Workspace, usize),
-        (linears, index): (&[&Linear<Matrix>], usize),
-        strip: usize,
-        tokens: std::ops::Range<usize>,
-    ) -> &'w mut [Strip] {
-        let Linear { weight, bias } = linears[index];
-        let inputs = self.rounded[self.sources[index]].inputs().slice(tokens);
-        let sums = space.multiply(buffer, weight.layout, weight.bytes(&self.arena), strip, inputs);
-        if let Some(bias) = bias {
-            let bias = &bias[strip * STRIP..bias.len().min((strip + 1) * STRIP)];
-            sums.iter_mut().for_each(|sums| self.isa.add(&mut sums[..bias.len()], bias));
-        }
-        sums
-    }
-}
-
-impl Products<Matrix> for Kernels {
-    fn take(&mut self, ops: Ops, x: &Rows, norm: Option<&Norm>, linears: &[&Linear<Matrix>]) {
-        for (index, Linear { weight, .. }) in linears.iter().enumerate() {
-            if index > 0 && weight.shares_inputs_with(&linears[index - 1].weight) {
-                self.sources[index] = self.sources[index - 1];
-            } else {
-                self.sources[index] = index;
-                ops.round(x, norm, weight.input_map.as_deref(), &mut self.rounded[index]);
-            }
-        }
-    }
-
-    fn project(&mut self, Ops { team, math }: Ops, linears: &[&Linear<Matrix>], out: &mut Rows) {
-        let width = joint_width(linears.iter().map(|linear| linear.weight.layout.rows()));
-        out.reshape(self.rounded[0].inputs().tokens(), width);
-        fill_strips(team, &math.workspaces, out, |space, mut strip, tokens| {
-            let mut index = 0;
-            while let Some(later) = strip.checked_sub(linears[index].weight.layout.strips()) {
-                (strip, index) = (later, index + 1);
-            }
-            self.linear((space, 0), (linears, index), strip, tokens)
-        });
-    }
-
-    fn project_gated(
-        &mut self,
-        Ops { team, math }: Ops,
-        pair: &[&Linear<Matrix>; 2],
-        out: &mut Rows,
-    ) {
-        out.reshape(self.rounded[0].inputs().tokens(), pair[0].weight.layout.rows());
-        fill_strips(team, &math.workspaces, out, |space, strip, tokens| {
-            self.linear((space, 0), (pair, 0), strip, tokens.clone());
-            self.linear((space, 1), (pair, 1), strip, tokens);
-            let [gates, ups] = &mut space.sums;
-            math.isa.gate(math.activation, gates, ups);
-            gates.as_chunks().0
-        });
-    }
 }

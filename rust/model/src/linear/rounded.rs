@@ -4,7 +4,7 @@ use citric_formats::InputMap;
 use citric_kernels::{Floats, Inputs, Isa, Rounding};
 use citric_pool::{PerWorker, Team};
 
-use crate::rows::Rows;
+use crate::rows::{Rows, Selection};
 
 /// Rows that are ready to be multiplied by a matrix.
 pub struct Rounded {
@@ -29,14 +29,15 @@ impl Rounded {
         }
     }
 
-    /// Rounds what `map` makes of `len` rows of `cols` values, which `make(index, row)` writes.
-    pub fn fill_through(
+    /// Rounds what `map` makes of the rows of `x`. `prepare` first changes a copy of each.
+    pub fn fill(
         &mut self,
         team: &Team,
+        x: Selection,
         map: Option<&InputMap>,
-        [len, cols]: [usize; 2],
-        make: impl Fn(usize, &mut [f32]) + Sync,
+        prepare: impl Fn(&mut [f32]) + Sync,
     ) -> Inputs<'_> {
+        let (len, cols) = (x.len(), x.width());
         self.cols = map.map_or(cols, InputMap::coded_cols);
         self.rounding = map.map_or(self.usual, rounding_after);
         let mapped_cols = map.map_or(0, InputMap::width);
@@ -45,7 +46,8 @@ impl Rounded {
             |index, words, worker| {
                 let mut spare = self.spare.get(worker);
                 let (row, mapped) = spare.resize(cols + mapped_cols).split_at_mut(cols);
-                make(index, row);
+                row.copy_from_slice(&x[index]);
+                prepare(row);
                 map.inspect(|map| map.apply(row, mapped));
                 self.isa.round(self.rounding, if map.is_some() { mapped } else { row }, words);
             },

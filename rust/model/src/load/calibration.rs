@@ -1,6 +1,8 @@
 //! Typical activations, from text that the model samples itself.
 
-use citric_checkpoint::{Config, Linear, Norm, Tensor, Weights};
+use std::convert::Infallible;
+
+use citric_checkpoint::{Config, Linear, Tensor, Weights};
 use citric_kernels::attention::CacheType;
 use citric_pack::{Importance, Progress, report};
 use citric_pool::Team;
@@ -8,7 +10,7 @@ use fastrand::Rng;
 
 use crate::cache::Cache;
 use crate::head::ExactHead;
-use crate::linear::{Kernels, Matrix, Products, matrix};
+use crate::linear::{Input, Kernels, Matrix, Products, matrix};
 use crate::ops::Ops;
 use crate::profile::Profile;
 use crate::rows::Rows;
@@ -29,7 +31,8 @@ pub fn measure_importance(
     progress: &Progress,
 ) -> Result<Importance, Error> {
     let mut head = ExactHead::new(weights.head.clone(), config, options, team)?;
-    let (weights, kernels) = matrix::lay_out(weights, config, options, team, progress)?;
+    let weights = matrix::lay_out(weights, options, team, progress)?.weights;
+    let kernels = Kernels::new(options.isa, options.rounding(config), team.threads());
     let mut transformer = Transformer::new(config, weights, options.isa, team.threads());
     // One cache type for all, so that the weights do not depend on the `kv` option.
     let mut state = State::new(Cache::new(config, options.isa, CacheType::F16));
@@ -44,8 +47,8 @@ struct Observer {
     importance: Importance,
 }
 
-impl Products<Matrix> for Observer {
-    fn take(&mut self, ops: Ops, x: &Rows, norm: Option<&Norm>, linears: &[&Linear<Matrix>]) {
+impl Observer {
+    fn observe(&mut self, ops: Ops, Input { rows: x, norm }: Input, linears: &[&Linear<Matrix>]) {
         let (mut squares, mut row) = (vec![0.0; x.width()], vec![0.0; x.width()]);
         for index in 0..x.len() {
             row.copy_from_slice(&x[index]);
@@ -59,22 +62,40 @@ impl Products<Matrix> for Observer {
             sums.resize(squares.len(), 0.0);
             ops.math.isa.add(sums, &squares);
         }
-        self.kernels.take(ops, x, norm, linears);
+    }
+}
+
+impl Products<Matrix> for Observer {
+    type Error = Infallible;
+
+    fn project(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        linears: &[&Linear<Matrix>],
+        out: &mut Rows,
+    ) -> Result<(), Infallible> {
+        self.observe(ops, input, linears);
+        self.kernels.project(ops, input, linears, out)
     }
 
-    fn project(&mut self, ops: Ops, linears: &[&Linear<Matrix>], out: &mut Rows) {
-        self.kernels.project(ops, linears, out);
-    }
-
-    fn project_gated(&mut self, ops: Ops, pair: &[&Linear<Matrix>; 2], out: &mut Rows) {
-        self.kernels.project_gated(ops, pair, out);
+    fn project_gated(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        gate: &Linear<Matrix>,
+        up: &Linear<Matrix>,
+        out: &mut Rows,
+    ) -> Result<(), Infallible> {
+        self.observe(ops, input, &[gate, up]);
+        self.kernels.project_gated(ops, input, gate, up, out)
     }
 }
 
 /// Has the model continue the seed prompts.
 fn sample_text(
     transformer: &mut Transformer<Matrix>,
-    products: &mut impl Products<Matrix>,
+    products: &mut Observer,
     state: &mut State,
     head: &mut ExactHead,
     options: &Options,
@@ -112,8 +133,8 @@ fn sample_text(
             pages: &pages[i],
             outputs: 1,
         };
-        transformer.forward(
-            &mut Pass { team, products, profile: &mut Profile::default() },
+        let Ok(()) = transformer.forward(
+            &mut Pass { team, products, profile: &Profile::default() },
             state,
             &(0..SEQUENCES).map(span).collect::<Vec<_>>(),
         );

@@ -10,7 +10,8 @@ use citric_pool::{Team, available_memory};
 use crate::cache::Cache;
 use crate::head::{self, ExactHead, SketchHead};
 use crate::info::{Sizes, Verdict};
-use crate::linear::matrix;
+use crate::linear::Kernels;
+use crate::linear::matrix::{self, LaidOut};
 use crate::profile::Profile;
 use crate::transformer::{State, Transformer};
 use crate::{Error, HeadChoice, Info, Model, Options};
@@ -33,8 +34,9 @@ impl Model {
 
         let weights = packed_weights(checkpoint, options, team, progress)?;
         let mut exact = ExactHead::new(weights.head.clone(), config, options, team)?;
-        let (weights, mut kernels) = matrix::lay_out(weights, config, options, team, progress)?;
-        let sizes = Sizes { matrices: kernels.bytes(), head: exact.bytes() };
+        let LaidOut { weights, bytes } = matrix::lay_out(weights, options, team, progress)?;
+        let mut kernels = Kernels::new(options.isa, options.rounding(config), team.threads());
+        let sizes = Sizes { matrices: bytes, head: exact.bytes() };
         let mut transformer = Transformer::new(config, weights, options.isa, team.threads());
         let mut state = State::new(Cache::new(config, options.isa, options.cache_type(checkpoint)));
 
