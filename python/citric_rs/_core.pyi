@@ -114,6 +114,17 @@ def limits(threads: int | None = None) -> dict[str, Any]:
 def gguf_metadata(path: str | PathLike[str]) -> dict[str, Any]:
     """The keys and values of any GGUF file, even one that holds only a vocabulary."""
 
+def row_bytes(form: str, cols: int) -> int:
+    """The bytes of a row's codes in a packed form, named as their tensor ends: `q4_0`, say."""
+
+def pack_blocks(
+    form: str, scales: NDArray[np.float32], levels: NDArray[np.int8]
+) -> NDArray[np.uint8]:
+    """`q4_0` or `q8_0` rows, from scales `[rows, blocks]` and levels `[rows, 32 * blocks]`."""
+
+def pack_trits(digits: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """`trit5` rows, from each weight's sign plus one."""
+
 @final
 class Checkpoint:
     """A model folder or file. Opening it reads headers only."""
@@ -134,7 +145,7 @@ class Checkpoint:
         """Changes when the files or the config do."""
 
     def matrices(self) -> list[Matrix]:
-        """The decoder's matrices, in the order of the blocks."""
+        """The decoder's matrices, in the order of the layers."""
 
     def float_tensors(self) -> list[Matrix] | None:
         """Every tensor, if the model is plain floats in safetensors. A vector makes one row."""
@@ -188,11 +199,14 @@ class Matrix:
     def read(self, start: int = 0, stop: int = ...) -> NDArray[np.float32]:
         """The exact values of these rows."""
 
+    def read_q8_0(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """These rows, rounded to the nearest Q8_0 blocks."""
+
 _Multiply = Callable[[list[Matrix], NDArray[np.float32]], Iterable[NDArray[np.float32]]]
 
 @final
-class Blocks:
-    """The transformer in floats, one block at a time. For one thread at a time.
+class LayerRunner:
+    """The transformer in floats, one layer at a time. For one thread at a time.
 
     Its matrix products are left to `multiply(matrices, inputs)`, which gives `inputs @ matrix.T`
     for each of the matrices, and may change `inputs`. An exception from it spoils the stream.
@@ -205,7 +219,11 @@ class Blocks:
         cache_dir: str | PathLike[str],
         weights: str = "f32",
         threads: int | None = None,
-    ) -> Blocks: ...
+        seed_prompts: Callable[[], Sequence[Sequence[int]]] | None = None,
+        progress: Callable[[str, int, int], object] | None = None,
+    ) -> LayerRunner:
+        """It packs the weights if need be, as an `Engine` with these `seed_prompts` would."""
+
     def __len__(self) -> int: ...
     @property
     def head(self) -> Matrix: ...
@@ -223,22 +241,22 @@ class Blocks:
     def norms_outputs(self) -> bool:
         """Whether attention and MLP pass through a norm before they join the residual stream."""
 
-    def can_start_at(self, block: int) -> bool:
-        """Whether the blocks from this one on need nothing but the residual stream."""
+    def can_start_at(self, layer: int) -> bool:
+        """Whether the layers from this one on need nothing but the residual stream."""
 
     def embed(self, windows: Sequence[Sequence[int]], multiply: _Multiply) -> Stream: ...
     def advance(self, stream: Stream, multiply: _Multiply) -> None:
-        """Runs the stream's next block. The last one ends with the final norm."""
+        """Runs the stream's next layer. The last one ends with the final norm."""
 
 @final
 class Stream:
-    """Windows of tokens on their way through `Blocks`."""
+    """Windows of tokens on their way through `LayerRunner`."""
 
     def states(self) -> NDArray[np.float32]:
         """A copy of the residual stream, `[tokens, hidden]`."""
 
-    def restart(self, block: int, states: NDArray[np.float32]) -> None:
-        """Puts the stream in front of a block, with these states."""
+    def restart(self, layer: int, states: NDArray[np.float32]) -> None:
+        """Puts the stream in front of a layer, with these states."""
 
 @final
 class Scoring:

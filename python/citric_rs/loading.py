@@ -83,9 +83,7 @@ def _start(source: Source, options: dict[str, Any], chat_template: str | None) -
         text = executor.submit(source.read_tokenizer)
 
         def seed_prompts() -> list[list[int]]:
-            tokenizer, template = text.result()
-            prompts = [] if tokenizer is None else seeds.prompts(tokenizer, template)
-            return [ids for ids in prompts if max(ids) < config["vocab_size"]]
+            return seeds.usable_prompts(*text.result(), config["vocab_size"])
 
         engine = _core.Engine(
             source.weights,

@@ -35,9 +35,9 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def interrupt_at(block):
+def interrupt_at(layer):
     def progress(stage, done, total):
-        if (stage, done) == ("Quantising", block):
+        if (stage, done) == ("Quantising", layer):
             raise KeyboardInterrupt
 
     return progress
@@ -111,7 +111,7 @@ def test_two_conversions_cannot_write_one_folder(base, tmp_path):
         convert(base, tmp_path / "out", weights="q8", progress=second, **SMALL)
 
 
-def test_a_full_disk_keeps_the_finished_blocks(base, tmp_path, monkeypatch):
+def test_a_full_disk_keeps_the_finished_layers(base, tmp_path, monkeypatch):
     def filling(descriptor):
         if list(tmp_path.glob("out.partial/block-001*")):
             raise OSError(errno.ENOSPC, "No space left on device")

@@ -14,6 +14,7 @@ import torch
 import transformers
 from lm_eval.api.registry import get_model
 
+import citric_rs
 import scripted
 import tiny_models
 from citric_rs import RequestError
@@ -78,6 +79,19 @@ def test_both_back_ends_measure_the_same_weights_against_another_model(evaluate,
     assert packed["kl"] > 1e-3 and packed["top_agreement"] < 1
     assert packed["kl"] != dense["kl"] == pytest.approx(packed["kl"], rel=0.1)
     assert packed["perplexity"] == pytest.approx(measure("--weights", "q4")["perplexity"], rel=1e-5)
+
+
+def test_the_dense_back_end_packs_as_a_load_does_without_an_engine(base, tmp_path, monkeypatch):
+    def packed(cache):
+        (file,) = (tmp_path / cache).glob("*.safetensors")
+        return file.name, file.read_bytes()
+
+    monkeypatch.setenv("CITRIC_CACHE", str(tmp_path / "loaded"))
+    citric_rs.load(base, weights="q4").close()
+    monkeypatch.setenv("CITRIC_CACHE", str(tmp_path / "dense"))
+    monkeypatch.delattr(citric_rs._core, "Engine")
+    with open_scorer(base, backend="dequant", weights="q4"):
+        assert packed("dense") == packed("loaded")
 
 
 @pytest.fixture(scope="module")

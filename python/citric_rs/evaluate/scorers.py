@@ -10,8 +10,9 @@ from threadpoolctl import threadpool_limits
 
 import citric_rs
 from citric_rs import _core
+from citric_rs.sources import seeds
 from citric_rs.sources.source import Name, Source
-from citric_rs.support import dense, environment
+from citric_rs.support import dense, environment, progress
 from citric_rs.support.dense import Array
 
 WINDOW_TOKENS = 2048
@@ -60,16 +61,20 @@ def open_scorer(
         with citric_rs.load(model, **options) as llm:
             yield Packed(source, llm, tokens)
         return
-    if weights != "f32":
-        # This packs the weights as the kernels get them, calibration included.
-        citric_rs.load(model, **options).close()
     threads = options.get("threads") or environment.threads() or _core.cpu()["threads"]
-    blocks = _core.Blocks(
-        source.weights, cache_dir=environment.cache_dir(), weights=weights, threads=threads
-    )
+    vocab_size = source.weights.config()["vocab_size"]
+    with progress.bars() as report:
+        runner = _core.LayerRunner(
+            source.weights,
+            cache_dir=environment.cache_dir(),
+            weights=weights,
+            threads=threads,
+            seed_prompts=lambda: seeds.usable_prompts(*source.read_tokenizer(), vocab_size),
+            progress=report,
+        )
     context = source.weights.preview(head="exact", context=options.get("context"))["context"]
     with threadpool_limits(threads):
-        yield Dense(source, blocks, context, tokens)
+        yield Dense(source, runner, context, tokens)
 
 
 class Packed:
@@ -90,13 +95,13 @@ class Packed:
 
 
 class Dense:
-    """Holds one block's weights at a time, so the model may be larger than memory."""
+    """Holds one layer's weights at a time, so the model may be larger than memory."""
 
     def __init__(
-        self, source: Source, blocks: _core.Blocks, context: int, batch_tokens: int
+        self, source: Source, runner: _core.LayerRunner, context: int, batch_tokens: int
     ) -> None:
         self.source, self.context = source, context
-        self._blocks, self._batch_tokens = blocks, batch_tokens
+        self._runner, self._batch_tokens = runner, batch_tokens
 
     def logits(self, windows: Iterable[Ids]) -> Iterator[Array]:
         for batch in _batches(windows, len, self._batch_tokens):
@@ -138,14 +143,14 @@ class Dense:
 
         # Copying the rows costs about as much as multiplying a tenth of them.
         multiply = multiply_distinct if len(distinct) < 0.9 * len(copies) else dense.multiply
-        stream = self._blocks.embed(windows, multiply)
-        for _ in range(len(self._blocks)):
-            self._blocks.advance(stream, multiply)
+        stream = self._runner.embed(windows, multiply)
+        for _ in range(len(self._runner)):
+            self._runner.advance(stream, multiply)
         return np.split(stream.states(), np.cumsum([len(window) for window in windows])[:-1])
 
     def _head(self, states: Array) -> Array:
-        logits = dense.product(self._blocks.head, states * self._blocks.logit_scale)
-        if cap := self._blocks.logit_softcap:
+        logits = dense.product(self._runner.head, states * self._runner.logit_scale)
+        if cap := self._runner.logit_softcap:
             np.multiply(np.tanh(logits / cap), cap, out=logits)
         if not np.isfinite(logits.max()):
             raise citric_rs.ModelError(

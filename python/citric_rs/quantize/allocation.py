@@ -1,7 +1,7 @@
 """Decides where a budget of bits buys further trits.
 
-Each matrix in turn gets noise like that of rounding, and the change at its block's end shows how
-much it matters. That is shared among its blocks of columns by their importance. Trits then go
+Each matrix in turn gets noise like that of rounding, and the change at its layer's end shows how
+much it matters. That is shared among its chunks of columns by their importance. Trits then go
 where they remove most error for their bytes.
 """
 
@@ -14,7 +14,7 @@ from citric_rs import _core
 from citric_rs.quantize import ternary
 from citric_rs.quantize.passes import is_calibrated, token_weights
 from citric_rs.quantize.rounding import pad
-from citric_rs.quantize.ternary import BLOCK, Widths
+from citric_rs.quantize.ternary import CHUNK, Widths
 from citric_rs.support import dense
 from citric_rs.support.dense import Array, row_norms
 from citric_rs.support.progress import Progress
@@ -24,7 +24,7 @@ _NOISE = 0.2
 
 
 def plan(
-    blocks: _core.Blocks,
+    runner: _core.LayerRunner,
     matrices: Sequence[_core.Matrix],
     windows: Sequence[Sequence[int]],
     bits: float | None,
@@ -41,13 +41,13 @@ def plan(
     probe = [window[: _PROBE_TOKENS // 4] for window in windows[:: max(len(windows) // 4, 1)][:4]]
     offers = [
         (harm * (before - after) / shapes[role][0], role, plane)
-        for role, harms in _harms(blocks, probe, progress)
+        for role, harms in _harms(runner, probe, progress)
         for plane, (before, after) in enumerate(pairwise(ternary.DISTORTIONS))
         for harm in harms.tolist()
     ]
     for _, role, plane in sorted(offers, reverse=True):
         wider = [*widths[role], 0, 0][:2]
-        wider[plane] += BLOCK
+        wider[plane] += CHUNK
         candidate = tuple(filter(None, wider))
         cost = ternary.stored_bytes(shapes[role], candidate) - ternary.stored_bytes(
             shapes[role], widths[role]
@@ -59,31 +59,31 @@ def plan(
 
 
 def _harms(
-    blocks: _core.Blocks, windows: Sequence[Sequence[int]], progress: Progress
+    runner: _core.LayerRunner, windows: Sequence[Sequence[int]], progress: Progress
 ) -> Iterator[tuple[str, Array]]:
-    """For each matrix, the harm of a unit of relative error in each block of mixed columns."""
-    stream = blocks.embed(windows, dense.multiply)
-    for block in range(len(blocks)):
-        progress("Weighing matrices", block, len(blocks))
+    """For each matrix, the harm of a unit of relative error in each chunk of mixed columns."""
+    stream = runner.embed(windows, dense.multiply)
+    for layer in range(len(runner)):
+        progress("Weighing matrices", layer, len(runner))
         start, probe = stream.states(), _Probe()
-        blocks.advance(stream, probe.record)
+        runner.advance(stream, probe.record)
         clean = stream.states()
         for role, shares in probe.shares.items():
-            stream.restart(block, start)
+            stream.restart(layer, start)
             probe.disturbed = role
-            blocks.advance(stream, probe.replay)
+            runner.advance(stream, probe.replay)
             errors = row_norms(stream.states() - clean) / np.maximum(row_norms(clean), 1e-20)
             yield role, shares * np.mean(errors**2)
-        # The last run has left its noise in the keys and values, which a later block may read.
-        if not blocks.can_start_at(block + 1):
-            stream.restart(block, start)
-            blocks.advance(stream, dense.multiply)
-        stream.restart(block + 1, clean)
-    progress("Weighing matrices", len(blocks), len(blocks))
+        # The last run has left its noise in the keys and values, which a later layer may read.
+        if not runner.can_start_at(layer + 1):
+            stream.restart(layer, start)
+            runner.advance(stream, dense.multiply)
+        stream.restart(layer + 1, clean)
+    progress("Weighing matrices", len(runner), len(runner))
 
 
 class _Probe:
-    """Runs one block cleanly, and then again with noise in one matrix."""
+    """Runs one layer cleanly, and then again with noise in one matrix."""
 
     def __init__(self) -> None:
         self.shares: dict[str, Array] = {}
@@ -102,7 +102,7 @@ class _Probe:
                 roots = np.sort(np.sqrt(tamed.var(axis=0) * sizes))[::-1]
                 total = np.mean(tamed**2, axis=0) @ sizes + 1e-30
                 self.shares[matrix.role] = (
-                    pad(roots, BLOCK).reshape(-1, BLOCK).sum(axis=1) ** 2 / BLOCK / total
+                    pad(roots, CHUNK).reshape(-1, CHUNK).sum(axis=1) ** 2 / CHUNK / total
                 )
             yield self._results[matrix.role]
 

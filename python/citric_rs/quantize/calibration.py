@@ -69,9 +69,8 @@ def from_samples(
 ) -> list[list[int]]:
     """What the model writes at temperature 1, from fixed openings and seeds."""
     config = source.weights.config()
-    tokenizer, template = source.read_tokenizer()
-    prompts = [] if tokenizer is None else seeds.prompts(tokenizer, template)
-    prompts = [ids[-(length // 2) :] for ids in prompts if max(ids) < config["vocab_size"]]
+    prompts = seeds.usable_prompts(*source.read_tokenizer(), config["vocab_size"])
+    prompts = [ids[-(length // 2) :] for ids in prompts]
     if not prompts:
         prompts = np.random.default_rng(0).integers(config["vocab_size"], size=(count, 1)).tolist()
     windows = [list(prompt) for prompt in islice(cycle(prompts), count)]

@@ -1,4 +1,4 @@
-"""From a float model to a packed folder, one block at a time."""
+"""From a float model to a packed folder, one layer at a time."""
 
 import hashlib
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from citric_rs import __version__, _core
@@ -18,7 +19,7 @@ from citric_rs.evaluate.scorers import open_scorer
 from citric_rs.quantize import allocation, folder, passes, qtea, ternary, uniform
 from citric_rs.quantize import calibration as texts
 from citric_rs.sources.source import Name, Source
-from citric_rs.support import dense, environment
+from citric_rs.support import environment
 from citric_rs.support.converters import integer
 from citric_rs.support.progress import Progress, silent
 from citric_rs.support.tensor_files import Tensor
@@ -26,6 +27,7 @@ from citric_rs.support.tensor_files import Tensor
 _WEIGHTS = ("q4", "q8", "qtea", "ternary")
 _LEAST_BITS, _MOST_BITS = 1.58, 3.4
 _HELD_OUT_WINDOWS = 4
+_PIECE_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -94,27 +96,29 @@ def convert(
         "calibration": hashlib.sha256(repr(given).encode()).hexdigest(),
         "citric-rs version": __version__,
     }
-    with folder.building(output, job) as draft, threadpool_limits(threads):
-        ids = given or draft.remember(
+    with folder.building(output, job) as target, threadpool_limits(threads):
+        ids = given or target.remember(
             "samples", lambda: texts.from_samples(source, count, length, threads, progress)
         )
         seen, held_out = ids[:windows], ids[windows:]
-        blocks = _core.Blocks(source.weights, cache_dir=environment.cache_dir(), threads=threads)
+        runner = _core.LayerRunner(
+            source.weights, cache_dir=environment.cache_dir(), threads=threads
+        )
         worker: passes.Pass
         if weights == "qtea":
-            worker = passes.Layerwise(blocks, seen, qtea.quantise)
+            worker = passes.Layerwise(runner, seen, qtea.quantise)
         elif weights == "ternary":
-            plan = draft.remember(
-                "plan", lambda: allocation.plan(blocks, matrices, seen, bits, progress)
+            plan = target.remember(
+                "plan", lambda: allocation.plan(runner, matrices, seen, bits, progress)
             )
             widths = {role: tuple(its) for role, its in plan.items()}
-            worker = passes.Compensating(blocks, seen, partial(ternary.quantise, widths))
+            worker = passes.Compensating(runner, seen, partial(ternary.quantise, widths))
         else:
-            worker = passes.Compensating(blocks, seen, partial(uniform.quantise, int(weights[1])))
-        _write_blocks(blocks, worker, draft, progress)
+            worker = passes.Compensating(runner, seen, partial(uniform.quantise, int(weights[1])))
+        _write_layers(runner, worker, target, progress)
         del worker
-        draft.write("shared", list(_shared(tensors, matrices)))
-        draft.finish(source.folder, facts)
+        target.write("shared", list(_shared(tensors, matrices)))
+        target.finish(source.folder, facts)
 
     def held_out_perplexity(path: Path) -> float:
         with open_scorer(path, threads=threads) as scorer:
@@ -145,33 +149,38 @@ def _check(weights: str, bits: float | None, windows: int, window_tokens: int) -
         raise RequestError("calibration needs at least one window, of at least two tokens")
 
 
-def _write_blocks(
-    blocks: _core.Blocks, worker: passes.Pass, draft: folder.Draft, progress: Progress
+def _write_layers(
+    runner: _core.LayerRunner, worker: passes.Pass, target: folder.PartialFolder, progress: Progress
 ) -> None:
-    first, states = draft.saved_states()
+    first, states = target.saved_states()
     for stream, its in zip(worker.streams, states, strict=False):
         stream.restart(first, its)
-    for block in range(first, len(blocks)):
-        progress("Quantising", block, len(blocks))
+    for layer in range(first, len(runner)):
+        progress("Quantising", layer, len(runner))
         tensors = [
             Tensor.of(name.removesuffix("weight") + end, array)
-            for name, rounded in worker.quantise(block).items()
+            for name, rounded in worker.quantise(layer).items()
             for end, array in rounded.tensors.items()
         ]
-        draft.write(f"block-{block:03}", tensors)
-        if blocks.can_start_at(block + 1):
-            draft.save_states(block + 1, [stream.states() for stream in worker.streams])
-    progress("Quantising", len(blocks), len(blocks))
+        # Version 1 of the format calls a layer's file a block.
+        target.write(f"block-{layer:03}", tensors)
+        if runner.can_start_at(layer + 1):
+            target.save_states(layer + 1, [stream.states() for stream in worker.streams])
+    progress("Quantising", len(runner), len(runner))
 
 
 def _shared(tensors: Sequence[_core.Matrix], matrices: Sequence[_core.Matrix]) -> Iterator[Tensor]:
-    """All that no block's file holds: vectors as they are, and other matrices at 8 bits."""
+    """All that no layer's file holds: vectors as they are, and other matrices at 8 bits."""
     written = {matrix.name for matrix in matrices if passes.is_calibrated(matrix)}
     for tensor in tensors:
         rows, cols = tensor.shape
         if rows == 1:
             yield Tensor.of(tensor.name, np.ravel(tensor.read()))
         elif tensor.name not in written:
-            packed = (uniform.nearest_8(piece) for _, piece in dense.pieces(tensor))
             name = tensor.name.removesuffix("weight") + "q8_0"
-            yield Tensor(name, "U8", (rows, uniform.row_bytes_8(cols)), packed)
+            yield Tensor(name, "U8", (rows, _core.row_bytes("q8_0", cols)), _q8_0_pieces(tensor))
+
+
+def _q8_0_pieces(matrix: _core.Matrix) -> Iterator[NDArray[np.uint8]]:
+    for start in range(0, matrix.shape[0], _PIECE_ROWS):
+        yield matrix.read_q8_0(start, start + _PIECE_ROWS)

@@ -28,35 +28,35 @@ def refuse_existing(output: Path) -> None:
 
 
 @contextmanager
-def building(output: Path, job: Mapping[str, Any]) -> Iterator["Draft"]:
-    """`job` holds all that the result depends on. Only the same job may take a draft up.
+def building(output: Path, job: Mapping[str, Any]) -> Iterator["PartialFolder"]:
+    """`job` holds all that the result depends on. Only the same job may resume it.
 
-    The folder gets its name when the block ends, which must have called `Draft.finish`.
+    The folder gets its name at the end of the `with`, which must have called its `finish`.
     """
-    draft = Draft(output)
+    partial = PartialFolder(output)
     try:
-        draft.notes.mkdir(parents=True, exist_ok=True)
-        with (draft.notes / "lock").open("w") as lock:
+        partial.notes.mkdir(parents=True, exist_ok=True)
+        with (partial.notes / "lock").open("w") as lock:
             if not lock_descriptor(lock.fileno(), blocking=False):
                 raise RequestError(f"another process is writing {output}; wait for it")
-            earlier = draft.remember("job", lambda: job)
+            earlier = partial.remember("job", lambda: job)
             if changed := [key for key in job if earlier.get(key) != job[key]]:
                 raise RequestError(
-                    f"{draft.path} holds an unfinished conversion with another "
+                    f"{partial.path} holds an unfinished conversion with another "
                     f"{', '.join(changed)}. Repeat its command to finish it, or delete it"
                 )
-            yield draft
+            yield partial
         # Windows cannot rename a folder while the lock in it is open.
-        draft.path.rename(output)
-        shutil.rmtree(output / draft.notes.name, ignore_errors=True)
+        partial.path.rename(output)
+        shutil.rmtree(output / partial.notes.name, ignore_errors=True)
     except OSError as error:
         raise ModelError(
-            f"cannot write {draft.path}: {error.strerror or error}. Finished blocks are kept; "
+            f"cannot write {partial.path}: {error.strerror or error}. Finished layers are kept; "
             "make room or mend that, and run the same command again"
         ) from error
 
 
-class Draft:
+class PartialFolder:
     def __init__(self, output: Path) -> None:
         self.path = output.with_name(f"{output.name}.partial")
         self.notes = self.path / "notes"
@@ -72,16 +72,16 @@ class Draft:
     def write(self, name: str, tensors: Sequence[tensor_files.Tensor]) -> None:
         tensor_files.write(self.path / f"{name}.safetensors", tensors)
 
-    def save_states(self, block: int, states: Sequence[Array]) -> None:
-        """Notes that all blocks before `block` are written, and what goes into that one."""
+    def save_states(self, layer: int, states: Sequence[Array]) -> None:
+        """Notes that all layers before `layer` are written, and what goes into that one."""
         with tensor_files.replacing(self.notes / "states.npz", sync=False) as file:
-            np.savez(file, np.array(block), *states)
+            np.savez(file, np.array(layer), *states)
 
     def saved_states(self) -> tuple[int, list[Array]]:
         try:
             with np.load(self.notes / "states.npz") as saved:
-                block, *states = saved.values()
-                return int(block), states
+                layer, *states = saved.values()
+                return int(layer), states
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # None yet, or torn by a crash.
             return 0, []
 

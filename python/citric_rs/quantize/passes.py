@@ -1,4 +1,4 @@
-"""Takes the calibration text through a block, and quantises that block's matrices on the way."""
+"""Takes the calibration text through a layer, and quantises that layer's matrices on the way."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -29,10 +29,10 @@ _LARGEST_TOKEN = 4.0
 
 class Pass(Protocol):
     streams: list[_core.Stream]
-    """All that it carries from one block to the next."""
+    """All that it carries from one layer to the next."""
 
-    def quantise(self, block: int) -> dict[str, Rounded]:
-        """The block's matrices by their names in the file."""
+    def quantise(self, layer: int) -> dict[str, Rounded]:
+        """The layer's matrices by their names in the file."""
 
 
 def is_calibrated(matrix: _core.Matrix) -> bool:
@@ -56,25 +56,25 @@ class Compensating:
 
     def __init__(
         self,
-        blocks: _core.Blocks,
+        runner: _core.LayerRunner,
         windows: Windows,
         method: Callable[[Sequence[str], Sequence[Array], Array], list[Rounded]],
     ) -> None:
-        self.streams = [blocks.embed(windows, dense.multiply) for _ in range(2)]
-        self._blocks, self._method = blocks, method
+        self.streams = [runner.embed(windows, dense.multiply) for _ in range(2)]
+        self._runner, self._method = runner, method
         # The float model's outputs where they join the residual stream, and elsewhere its inputs.
         self._seen: dict[str, Array] = {}
         self._gap: Array | None = None
         self._done: dict[str, Rounded] = {}
 
-    def quantise(self, block: int) -> dict[str, Rounded]:
+    def quantise(self, layer: int) -> dict[str, Rounded]:
         floats, quantised = self.streams
         self._done = {}
         self._gap = None
-        if not self._blocks.norms_outputs:
-            self._gap = (floats.states() - quantised.states()) / self._blocks.residual_scale
-        self._blocks.advance(floats, self._watch)
-        self._blocks.advance(quantised, self._fit)
+        if not self._runner.norms_outputs:
+            self._gap = (floats.states() - quantised.states()) / self._runner.residual_scale
+        self._runner.advance(floats, self._watch)
+        self._runner.advance(quantised, self._fit)
         return self._done
 
     def _watch(self, matrices: Sequence[_core.Matrix], inputs: Array) -> Iterator[Array]:
@@ -115,15 +115,15 @@ class Compensating:
 
 
 class Layerwise:
-    """QTEA's way: gather every input with the block still in floats, quantise, run it again."""
+    """QTEA's way: gather every input with the layer still in floats, quantise, run it again."""
 
     def __init__(
-        self, blocks: _core.Blocks, windows: Windows, method: Callable[[Array, Array], Rounded]
+        self, runner: _core.LayerRunner, windows: Windows, method: Callable[[Array, Array], Rounded]
     ) -> None:
-        self.streams = [blocks.embed(windows, dense.multiply)]
-        self._blocks, self._method = blocks, method
+        self.streams = [runner.embed(windows, dense.multiply)]
+        self._runner, self._method = runner, method
 
-    def quantise(self, block: int) -> dict[str, Rounded]:
+    def quantise(self, layer: int) -> dict[str, Rounded]:
         done: dict[str, Rounded] = {}
 
         def gather(matrices: Sequence[_core.Matrix], inputs: Array) -> Iterator[Array]:
@@ -140,9 +140,9 @@ class Layerwise:
 
         (stream,) = self.streams
         start = stream.states()
-        self._blocks.advance(stream, gather)
-        stream.restart(block, start)
-        self._blocks.advance(stream, apply)
+        self._runner.advance(stream, gather)
+        stream.restart(layer, start)
+        self._runner.advance(stream, apply)
         return done
 
 

@@ -40,15 +40,15 @@ def quantise(matrix: Array, hessian: Array) -> Rounded:
     residuals = {}
     weights = weights[order]
     for start in range(0, cols, GROUP):
-        block = slice(start, start + GROUP)
-        diagonal = upper.diagonal()[block]
-        # Within a block, later columns take on less and less of an error.
+        chunk = slice(start, start + GROUP)
+        diagonal = upper.diagonal()[chunk]
+        # Within a chunk, later columns take on less and less of an error.
         decay = np.exp(
             -(diagonal / diagonal.mean()).clip(0.3, 3) * np.arange(len(diagonal)) / GROUP
         )
-        shares = (upper[block, block] * decay[:, None]).T.astype(np.float32, order="C")
-        errors = np.empty_like(weights[block])
-        for place, col in enumerate(order[block].tolist()):
+        shares = (upper[chunk, chunk] * decay[:, None]).T.astype(np.float32, order="C")
+        errors = np.empty_like(weights[chunk])
+        for place, col in enumerate(order[chunk].tolist()):
             values = weights[start + place] - shares[place, :place] @ errors[:place]
             step, offset = alpha[col // GROUP], beta[col // GROUP]
             trits[col], column_scales[col] = _round_column(values - offset, step)
@@ -57,11 +57,11 @@ def quantise(matrix: Array, hessian: Array) -> Rounded:
                 *residuals[col], decoded = _residual(values - dense[col])
                 dense[col] += decoded
             errors[place] = (values - dense[col]) / diagonal[place]
-        weights[start + GROUP :] -= upper[block, start + GROUP :].T @ errors
+        weights[start + GROUP :] -= upper[chunk, start + GROUP :].T @ errors
 
     salient = sorted(residuals)
     codes, places, divisors = map(np.array, zip(*(residuals[col] for col in salient), strict=True))
-    digits = pad((trits.T + 1).astype(np.uint8), GROUP, value=1).reshape(rows, -1, GROUP)
+    digits = pad((trits.T + 1).astype(np.uint8), GROUP, value=1).reshape(-1, GROUP)
     tensors = {
         "ternary": trit5(digits).reshape(rows, -1),
         "group_alpha": alpha.T,

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
+from citric_rs import _core
 from citric_rs.support.dense import Array
 
 # Columns between matrix products. Within them the work is matrix times vector.
@@ -122,12 +123,8 @@ def reciprocal(values: Array) -> Array:
 
 
 def trit5(digits: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Five base-3 digits a byte along the last axis, lowest first. Padding stands for zeros."""
-    padded = pad(digits, 5, value=1)
-    packed: NDArray[np.uint8] = padded.reshape(*digits.shape[:-1], -1, 5) @ 3 ** np.arange(
-        5, dtype=np.uint8
-    )
-    return packed
+    """Packs `[rows, cols]` of signs plus one."""
+    return _core.pack_trits(np.ascontiguousarray(digits))
 
 
 def pad(values: NDArray[Any], multiple: int, value: int = 0) -> NDArray[Any]:

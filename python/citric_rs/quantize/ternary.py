@@ -1,8 +1,8 @@
 """`ternary`: one to three trits a weight and one scale a row, after the inputs have been mixed.
 
 Columns are scaled so that weights and inputs share their unevenness, sorted by importance, and
-mixed in blocks of 64. That leaves weights that are close to Gaussian, and that one scale fits. The
-leading blocks may get a second and a third trit, each worth a third of the one before.
+mixed in chunks of 64. That leaves weights that are close to Gaussian, and that one scale fits. The
+leading chunks may get a second and a third trit, each worth a third of the one before.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
+from citric_rs import _core
 from citric_rs.quantize.rounding import Feedback, Grid, Rounded, pad, polish, reciprocal, trit5
 from citric_rs.support.dense import Array, row_norms
 
-BLOCK = 64
+CHUNK = 64
+"""Columns that one Hadamard transform mixes."""
 MOST_COLUMNS = 1 << 16
-_HADAMARD = linalg.hadamard(BLOCK).astype(np.float32)
+_HADAMARD = linalg.hadamard(CHUNK).astype(np.float32)
 
 Widths = tuple[int, ...]
 """How many of the mixed columns have a second trit, and how many a third."""
@@ -43,20 +45,20 @@ def quantise(
 
 def stored_bytes(shape: tuple[int, int], widths: Widths) -> int:
     rows, cols = shape
-    trits = cols + -cols % BLOCK + sum(widths)
-    return rows * (-(-trits // 5) + 4) + 4 * (cols + len(widths))
+    trits = cols + -cols % CHUNK + sum(widths)
+    return rows * (_core.row_bytes("trit5", trits) + 4) + 4 * (cols + len(widths))
 
 
 def _quantise_together(matrices: Sequence[Array], hessian: Array, widths: Widths) -> list[Rounded]:
     stacked = np.concatenate(matrices)
     rows, cols = stacked.shape
-    trits = np.ones(cols + -cols % BLOCK, int)
+    trits = np.ones(cols + -cols % CHUNK, int)
     for width in widths:
         trits[:width] += 1
     order, scale = _input_map(stacked, hessian.diagonal(), trits)
 
-    weights = _mix(pad(stacked[:, order] / (scale * BLOCK), BLOCK)).T.copy()
-    scaled = pad(pad(hessian[np.ix_(order, order)] * scale * scale[:, None], BLOCK).T, BLOCK)
+    weights = _mix(pad(stacked[:, order] / (scale * CHUNK), CHUNK)).T.copy()
+    scaled = pad(pad(hessian[np.ix_(order, order)] * scale * scale[:, None], CHUNK).T, CHUNK)
     # Padding has no input. A little keeps the matrix definite.
     padding = np.arange(cols, len(trits))
     scaled[padding, padding] = 0.01 * scaled[cols - 1, cols - 1]
@@ -107,9 +109,9 @@ def _input_map(
     sizes = column_sizes(weights)
     balance = (energies / sizes) ** 0.25
     order = np.argsort(-energies * sizes, kind="stable")
-    # Each block's gain brings its weights to the size that suits its trits.
-    squares = pad((sizes * balance**2)[order], BLOCK).reshape(-1, BLOCK).mean(axis=1)
-    gains = np.repeat(np.sqrt(squares), BLOCK) * _STEPS[trits - 1]
+    # Each chunk's gain brings its weights to the size that suits its trits.
+    squares = pad((sizes * balance**2)[order], CHUNK).reshape(-1, CHUNK).mean(axis=1)
+    gains = np.repeat(np.sqrt(squares), CHUNK) * _STEPS[trits - 1]
     scale = gains[: len(order)] / balance[order]
     scale = (scale / np.median(scale)).clip(1e-3, 1e3) * np.random.default_rng(0).choice(
         [-1, 1], len(order)
@@ -126,4 +128,4 @@ def column_sizes(weights: Array) -> Array:
 
 def _mix(values: Array) -> Array:
     """Along the last axis."""
-    return (values.reshape(-1, BLOCK) @ _HADAMARD).reshape(values.shape)
+    return (values.reshape(-1, CHUNK) @ _HADAMARD).reshape(values.shape)

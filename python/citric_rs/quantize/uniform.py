@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from citric_rs import _core
 from citric_rs.quantize.rounding import Feedback, Grid, Rounded, pad, polish, reciprocal
 from citric_rs.support.dense import Array
 
@@ -31,20 +32,10 @@ def quantise(
         polish(weights, hessian, grid, levels)
 
     cuts = np.cumsum([len(matrix) for matrix in matrices])[:-1]
-    packed = np.split(_pack(bits, grid.scales.T, levels.T), cuts)
+    form = f"q{bits}_0"
+    packed = np.split(_pack(form, grid.scales.T, levels.T), cuts)
     dense = np.split(grid.weights(levels).T, cuts)
-    return [Rounded({f"q{bits}_0": its}, values) for its, values in zip(packed, dense, strict=True)]
-
-
-def nearest_8(weights: Array) -> NDArray[np.uint8]:
-    """Q8_0 without calibration."""
-    scales = _scales_8(weights).astype(np.float16).astype(np.float32)
-    levels = np.rint(_blocks(weights) * reciprocal(scales)[..., None]).clip(-127, 127)
-    return _pack(8, scales, levels.reshape(len(weights), -1))
-
-
-def row_bytes_8(cols: int) -> int:
-    return -(-cols // BLOCK) * (BLOCK + 2)
+    return [Rounded({form: its}, values) for its, values in zip(packed, dense, strict=True)]
 
 
 def _scales_8(weights: Array) -> Array:
@@ -53,7 +44,11 @@ def _scales_8(weights: Array) -> Array:
 
 
 def _search_scales(weights: Array, costs: Array) -> Array:
-    """For each block, the least-squares scale of the best of a few roundings."""
+    """For each block, the least-squares scale of the best of a few roundings.
+
+    Errors are weighed by `costs` alone. The search at first load tries other reaches, and also
+    favours large weights, so it finds other scales.
+    """
     blocks, costs = _blocks(weights), pad(costs / costs.max(), BLOCK).reshape(-1, BLOCK)
     # The extreme value takes the negative side, which has one more level.
     high, low = blocks.max(axis=-1), blocks.min(axis=-1)
@@ -75,9 +70,6 @@ def _blocks(weights: Array) -> Array:
     return pad(weights, BLOCK).reshape(len(weights), -1, BLOCK)
 
 
-def _pack(bits: int, scales: Array, levels: Array) -> NDArray[np.uint8]:
-    codes = _blocks(levels).astype(np.int8).view(np.uint8)
-    if bits == 4:
-        codes = ((codes[..., :16] + 8) | (codes[..., 16:] + 8) << 4).astype(np.uint8)
-    halves = np.ascontiguousarray(scales[..., None], "<f2").view(np.uint8)
-    return np.concatenate([halves, codes], axis=-1).reshape(len(scales), -1)
+def _pack(form: str, scales: Array, levels: Array) -> NDArray[np.uint8]:
+    padded = np.ascontiguousarray(pad(levels, BLOCK), np.int8)
+    return _core.pack_blocks(form, np.ascontiguousarray(scales), padded)

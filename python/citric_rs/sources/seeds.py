@@ -35,6 +35,14 @@ _PAIRS = (
 )
 
 
+def usable_prompts(
+    tokenizer: "Tokenizer | None", template: str | None, vocab_size: int
+) -> list[list[int]]:
+    """The prompts that the model has every token of. A model without a tokenizer gets none."""
+    spelled = [] if tokenizer is None else prompts(tokenizer, template)
+    return [ids for ids in spelled if max(ids) < vocab_size]
+
+
 def prompts(tokenizer: "Tokenizer", template: str | None) -> list[list[int]]:
     chat_format = ChatFormat.of(template, tokenizer)
 

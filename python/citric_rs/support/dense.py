@@ -30,7 +30,7 @@ def product(matrix: _core.Matrix, inputs: Array) -> Array:
 
 
 def multiply(matrices: Sequence[_core.Matrix], inputs: Array) -> Iterator[Array]:
-    """The plain `multiply` of `_core.Blocks`."""
+    """The plain `multiply` of `_core.LayerRunner`."""
     return (product(matrix, inputs) for matrix in matrices)
 
 

@@ -2,8 +2,19 @@
 
 use std::array;
 
+use citric_checkpoint::Form;
 use citric_formats::BLOCK;
 use half::f16;
+
+/// Blocks whose scales and levels are chosen already. `None` if `form` has no such blocks.
+pub fn blocks(form: Form, scales: &[f32], levels: &[[i8; BLOCK]]) -> Option<Vec<u8>> {
+    let blocks = scales.iter().map(|&scale| f16::from_f32(scale)).zip(levels);
+    match form {
+        Form::Q4_0 => Some(blocks.flat_map(|(scale, levels)| q4_0(scale, levels)).collect()),
+        Form::Q8_0 => Some(blocks.flat_map(|(scale, levels)| q8_0(scale, levels)).collect()),
+        Form::Ternary { .. } | Form::MixedTernary | Form::Qtea => None,
+    }
+}
 
 /// The scale, then 16 bytes: byte `j` has `levels[j] + 8` low and `levels[j + 16] + 8` high.
 #[inline]

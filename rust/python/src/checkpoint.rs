@@ -11,8 +11,8 @@ use pyo3::types::PyDict;
 use pythonize::pythonize;
 
 use crate::arguments::{Int, isa, layout, optional_positive, precision};
-use crate::blocks::Matrix;
 use crate::errors::{model_error, raise};
+use crate::matrix::Matrix;
 use crate::relay::Callbacks;
 
 #[pyclass(frozen, module = "citric_rs._core")]
@@ -87,8 +87,8 @@ impl Checkpoint {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (options, threads) =
             (layout("auto", "exact", "auto", None)?, optional_positive("threads", threads)?);
-        let checks = Callbacks::default().serve(py, |line| {
-            let progress = |stage: &str, done, total| line.progress(stage, done, total);
+        let checks = Callbacks::default().serve(py, |relay| {
+            let progress = |stage: &str, done, total| relay.progress(stage, done, total);
             Ok(Pool::new(threads)?
                 .run(|team| check_matrices(&self.0, &options, team, &progress))?)
         })?;

@@ -3,13 +3,16 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
-mod blocks;
+mod arrays;
 mod checkpoint;
 mod engine;
 mod errors;
 mod exit;
 mod grammar;
+mod layer_runner;
 mod machine;
+mod matrix;
+mod packers;
 mod params;
 mod relay;
 mod request;
@@ -19,11 +22,13 @@ mod waiting;
 mod module {
     #[pymodule_export]
     use crate::{
-        blocks::{Blocks, Matrix, Stream},
         checkpoint::{Checkpoint, gguf_metadata},
         engine::Engine,
         grammar::{Grammar, Vocabulary},
+        layer_runner::{LayerRunner, Stream},
         machine::{check_kernels, cpu, limits},
+        matrix::Matrix,
+        packers::{pack_blocks, pack_trits, row_bytes},
         params::default_params,
         request::{Doorbell, Request, Scoring, Update},
     };

@@ -8,11 +8,14 @@ use std::thread;
 
 use citric_engine::Error;
 use citric_model::Product;
+use numpy::PyReadonlyArray2;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::blocks;
+use crate::arrays::{contents, filled};
 use crate::errors::raise;
 use crate::exit::call_python;
+use crate::matrix::Matrix;
 use crate::waiting::SIGNAL_INTERVAL;
 
 #[derive(Default)]
@@ -30,16 +33,16 @@ enum Call {
 }
 
 /// The working thread's way to the callbacks.
-pub struct Line<'a> {
+pub struct Relay<'a> {
     calls: Sender<Call>,
     abandoned: &'a AtomicBool,
     seed_prompts: OnceLock<Vec<Vec<u32>>>,
 }
 
-impl Line<'_> {
+impl Relay<'_> {
     pub fn progress(&self, stage: &str, done: u64, total: u64) -> ControlFlow<()> {
         let _ = self.calls.send(Call::Progress(stage.into(), done, total));
-        self.verdict()
+        self.should_continue()
     }
 
     /// If the callback raises, the next report of progress ends the work before it can cache
@@ -50,7 +53,7 @@ impl Line<'_> {
 
     pub fn multiply(&self, product: &mut Product) -> ControlFlow<()> {
         *product = self.ask(|answer| Call::Multiply(std::mem::take(product), answer));
-        self.verdict()
+        self.should_continue()
     }
 
     fn ask<T: Default>(&self, call: impl FnOnce(Sender<T>) -> Call) -> T {
@@ -62,7 +65,7 @@ impl Line<'_> {
         })
     }
 
-    fn verdict(&self) -> ControlFlow<()> {
+    fn should_continue(&self) -> ControlFlow<()> {
         match self.abandoned.load(Ordering::Relaxed) {
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
@@ -75,14 +78,14 @@ impl Callbacks<'_> {
     pub fn serve<T: Send>(
         &self,
         py: Python,
-        work: impl FnOnce(&Line) -> Result<T, Error> + Send,
+        work: impl FnOnce(&Relay) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
         let (calls, mut inbox) = mpsc::channel();
         let abandoned = &AtomicBool::new(false);
         thread::scope(|scope| {
             let worker = thread::Builder::new().name("citric-work".into());
             let worker = worker.spawn_scoped(scope, move || {
-                work(&Line { calls, abandoned, seed_prompts: OnceLock::new() })
+                work(&Relay { calls, abandoned, seed_prompts: OnceLock::new() })
             });
             let worker = worker.map_err(|error| raise(Error::Threads(error.to_string())))?;
             let mut serve = || loop {
@@ -118,11 +121,27 @@ impl Callbacks<'_> {
             }
             Call::Multiply(mut product, answer) => {
                 if let Some(multiply) = &self.multiply {
-                    blocks::answer(multiply, &mut product)?;
+                    multiply_in_python(multiply, &mut product)?;
                     let _ = answer.send(product);
                 }
             }
         }
         Ok(())
     }
+}
+
+fn multiply_in_python(multiply: &Bound<PyAny>, product: &mut Product) -> PyResult<()> {
+    let (tokens, cols) = (product.inputs.len(), product.inputs.width());
+    let inputs = filled(multiply.py(), [tokens, cols], |copy| {
+        copy.copy_from_slice(product.inputs.values())
+    })?;
+    let matrices: Vec<_> =
+        product.matrices.iter().map(|(role, tensor)| Matrix::new(Some(*role), tensor)).collect();
+    let mut results = multiply.call1((matrices, inputs))?.try_iter()?;
+    for index in 0..product.matrices.len() {
+        let missing = || PyValueError::new_err("multiply must give a result for each matrix");
+        let result: PyReadonlyArray2<f32> = results.next().ok_or_else(missing)??.extract()?;
+        product.answer(index, contents(&result, [tokens, product.matrices[index].1.rows()])?);
+    }
+    Ok(())
 }

@@ -2,7 +2,8 @@
 
 use citric_formats::{CodedRow, QTEA_GROUP};
 
-use super::{floats, trits};
+use super::floats::floats;
+use super::trits;
 use crate::tensor::encoding::Encoding;
 use crate::tensor::mapping::Bytes;
 

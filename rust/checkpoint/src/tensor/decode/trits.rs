@@ -1,30 +1,10 @@
 //! The ternary types. A code is the weight's sign plus one.
 
-use super::blocks::{BITS_OF, planes};
-use super::half;
+use super::bits::{BITS_OF, PAIRS_OF, TRITS_OF, half, planes};
 use crate::tensor::encoding::Encoding;
 
 /// The largest byte that five base-3 digits make.
 pub const MAX_TRIT5: u8 = 242;
-
-static TRITS_OF: [[u8; 5]; 256] = digit_table(3);
-static PAIRS_OF: [[u8; 4]; 256] = digit_table(4);
-
-/// The digits of each byte, lowest first.
-pub const fn digit_table<const N: usize>(base: u8) -> [[u8; N]; 256] {
-    let mut table = [[0; N]; 256];
-    let mut byte = 0;
-    while byte < 256 {
-        let (mut rest, mut place) = (byte as u8, 0);
-        while place < N {
-            table[byte][place] = rest % base;
-            rest /= base;
-            place += 1;
-        }
-        byte += 1;
-    }
-    table
-}
 
 /// Decodes one row of a whole tensor's bytes, since some types do not keep a row together.
 pub fn codes(encoding: Encoding, tensor: &[u8], row: usize, codes: &mut [u8]) {

@@ -1,13 +1,12 @@
 //! GGML's block types of 2 to 8 bits. Each decoder's comment lists the block's bytes in order.
 //!
-//! `d` and `m` are `f16`. All of these types spread bit fields in the same way, which is
-//! [`planes`]: field `k` of byte `j`, in a run of `N` bytes, belongs to weight `k * N + j`.
+//! `d` and `m` are `f16`. All of these types spread their bit fields as [`planes`] describes.
 
 use std::array;
 
 use citric_formats::CodedRow;
 
-use super::half;
+use super::bits::{BITS_OF, half, planes};
 use crate::tensor::encoding::Encoding;
 
 /// The values of the non-linear 4-bit codes.
@@ -52,21 +51,6 @@ pub fn floats(encoding: Encoding, bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-/// `LEN` fields of `BITS` bits, from runs of `N` bytes.
-#[inline(always)]
-pub fn planes<const BITS: usize, const N: usize, const LEN: usize>(bytes: &[u8]) -> [u8; LEN] {
-    let mut fields = [0; LEN];
-    let runs = bytes[..LEN * BITS / 8].as_chunks::<N>().0;
-    for (run, fields) in runs.iter().zip(fields.chunks_exact_mut(N * 8 / BITS)) {
-        for (k, plane) in fields.as_chunks_mut::<N>().0.iter_mut().enumerate() {
-            for (field, byte) in plane.iter_mut().zip(run) {
-                *field = (byte >> (k * BITS)) & ((1 << BITS) - 1);
-            }
-        }
-    }
-    fields
-}
-
 #[inline(always)]
 fn join<const SHIFT: usize, const LEN: usize>(mut low: [u8; LEN], high: [u8; LEN]) -> [u8; LEN] {
     for (low, high) in low.iter_mut().zip(high) {
@@ -74,9 +58,6 @@ fn join<const SHIFT: usize, const LEN: usize>(mut low: [u8; LEN], high: [u8; LEN
     }
     low
 }
-
-/// A byte for each bit of the index, lowest first.
-pub static BITS_OF: [[u8; 8]; 256] = super::trits::digit_table(2);
 
 #[inline(always)]
 fn five_bits(bytes: &[u8]) -> [u8; 32] {
