@@ -323,6 +323,19 @@ def projections(oracle) -> dict[str, torch.nn.Linear]:
     return {name: module for name, module in oracle.named_modules() if name.endswith("_proj")}
 
 
+def module_name(role):
+    """The oracle's name for a matrix of the packed file."""
+    if role == "per_layer.projection":
+        return "model.per_layer_model_projection"
+    _, layer, name = role.split(".", 2)
+    others = {
+        "per_layer.gate": "per_layer_input_gate",
+        "per_layer.projection": "per_layer_projection",
+    }
+    plain = f"mlp.{name}_proj" if name in ("gate", "up", "down") else f"self_attn.{name[0]}_proj"
+    return f"model.layers.{layer}.{others.get(name, plain)}"
+
+
 def _random_oracle(family, config, dtype, seed):
     keys = {k: v for k, v in copy.deepcopy(config).items() if k != "quantization_config"}
     model_type = keys.pop("model_type")

@@ -71,19 +71,6 @@ def test_fast_mode_at_8_bits(family, saved):
         assert llm.info.bits_per_weight == pytest.approx(8.5, rel=0.05)
 
 
-def module_name(role):
-    """From the name of a matrix in the packed file."""
-    if role == "per_layer.projection":
-        return "model.per_layer_model_projection"
-    _, layer, name = role.split(".", 2)
-    others = {
-        "per_layer.gate": "per_layer_input_gate",
-        "per_layer.projection": "per_layer_projection",
-    }
-    plain = f"mlp.{name}_proj" if name in ("gate", "up", "down") else f"self_attn.{name[0]}_proj"
-    return f"model.layers.{layer}.{others.get(name, plain)}"
-
-
 @pytest.mark.parametrize("family", FLOAT_FAMILIES)
 def test_fast_mode_at_4_bits(family, tmp_path, monkeypatch):
     """Four bits change a random model a great deal, so the oracle is given the packed values."""
@@ -96,7 +83,7 @@ def test_fast_mode_at_4_bits(family, tmp_path, monkeypatch):
         sensitive = family == "gemma4" and role.endswith(("down", "projection"))
         assert kind == ("q8_0" if sensitive or role == "head" else "q4_0")
         if role != "head":
-            weight = tiny.oracle.get_submodule(module_name(role)).weight.detach().numpy()
+            weight = tiny.oracle.get_submodule(tiny_models.module_name(role)).weight.detach().numpy()
             values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
             values = values[:, : weight.shape[1]]
             assert np.linalg.norm(values - weight) < 0.085 * np.linalg.norm(weight)

@@ -1,0 +1,138 @@
+"""The fast mode against `transformers`, given the same weights and the same roundings.
+
+A difference in the last bit can flip a rounding to int8. That flips others, until the two sides
+differ by a few percent. But a position that meets no flip agrees to the precision of a float, while
+a real mistake spoils every position. So these tests count the positions that agree.
+"""
+
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import citric_rs
+import tiny_models
+from citric_rs import _core
+from tiny_models import FAMILIES, FLOAT_FAMILIES, module_name, relative_error
+
+TOLERANCE = 1e-5
+LEAST_SHARE = 0.25
+
+# Short, so that many pass through all the layers without a flip. The first position is left out of
+# the count, since it attends to itself alone.
+SHORT = [tiny_models.tokens(3, seed) for seed in range(32)]
+# Past the window, and into a second page of the cache. Only the positions on that page count.
+LONG = [tiny_models.tokens(36, seed) for seed in range(24)]
+PAGE = 32
+
+ONE_LAYER = {
+    "gemma4": {  # The fewest layers that have both kinds of attention, and share a cache.
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+        "num_kv_shared_layers": 1,
+    },
+    "qwen2-window": {"max_window_layers": 0},
+    "smollm3": {"no_rope_layers": [1]},
+}
+
+
+def round_rows(x, floor=1e-20):
+    """To int8, with a scale for each row."""
+    factor = 127 / x.abs().amax(-1, keepdim=True).clamp(min=floor)
+    return (x * factor).round() / factor
+
+
+def round_blocks(x):
+    """To int8, with a scale for each 32 values."""
+    width = x.shape[-1]
+    blocks = torch.nn.functional.pad(x, (0, -width % 32)).unflatten(-1, (-1, 32))
+    return round_rows(blocks).flatten(-2)[..., :width]
+
+
+def use_packed_weights(oracle, cache):
+    (packed,) = cache.glob("*.safetensors")
+    for name, blocks in safetensors.numpy.load_file(packed).items():
+        role, kind = name.rsplit(".", 1)
+        if kind in ("q4_0", "q8_0"):
+            module = oracle.get_submodule("lm_head" if role == "head" else module_name(role))
+            values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
+            module.weight = torch.nn.Parameter(torch.tensor(values[:, : module.in_features]))
+
+
+def round_inputs(tiny):
+    for name, module in tiny.oracle.named_modules():
+        if not isinstance(module, torch.nn.Linear):
+            continue
+        if tiny.rounding_floor and name != "lm_head":
+            module.register_forward_pre_hook(lambda _, x: round_rows(x[0], tiny.rounding_floor))
+        else:
+            module.register_forward_pre_hook(lambda _, x: round_blocks(x[0]))
+
+
+def round_cache(oracle, kv, monkeypatch):
+    source = sys.modules[type(oracle).__module__]
+    attend = source.eager_attention_forward
+    rounded = {"int8": round_rows, "f16": lambda x: x.half().float()}[kv]
+
+    def attend_rounded(module, query, key, value, *args, **keywords):
+        return attend(module, query, rounded(key), rounded(value), *args, **keywords)
+
+    monkeypatch.setattr(source, "eager_attention_forward", attend_rounded)
+
+
+@pytest.fixture
+def compare(tmp_path, monkeypatch):
+    """Gives the engine's logits and the reference's. It changes the model's oracle."""
+    monkeypatch.setenv("CITRIC_CACHE", str(tmp_path / "cache"))
+
+    def compare(tiny, prompts, **options):
+        with citric_rs.load(tiny.save(tmp_path / "model"), threads=1, **options) as llm:
+            found = np.stack([llm.logits(ids) for ids in prompts])
+            round_cache(tiny.oracle, llm.info.kv, monkeypatch)
+        use_packed_weights(tiny.oracle, tmp_path / "cache")
+        round_inputs(tiny)
+        with torch.no_grad():
+            return found, tiny.oracle(torch.tensor(prompts)).logits.numpy()
+
+    return compare
+
+
+def share_that_agrees(found, expected, first):
+    errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    return np.mean(errors[:, first:] < TOLERANCE)
+
+
+@pytest.fixture(params=_core.cpu()["available"])
+def isa(request, monkeypatch):
+    monkeypatch.setenv("CITRIC_ISA", request.param)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_all_layers_on_short_prompts(family, isa, compare):
+    assert share_that_agrees(*compare(tiny_models.build(family), SHORT), first=1) > LEAST_SHARE
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_layer_on_long_prompts(family, isa, compare):
+    tiny = tiny_models.build(family, **{"num_hidden_layers": 1} | ONE_LAYER.get(family, {}))
+    weights = "q8" if family in FLOAT_FAMILIES else "auto"
+    assert share_that_agrees(*compare(tiny, LONG, weights=weights), first=PAGE) > LEAST_SHARE
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor"),
+    [
+        ("llama", "model.layers.1.post_attention_layernorm.weight"),
+        ("qwen3", "model.layers.2.self_attn.k_norm.weight"),
+        ("citric", "model.layers.2.mlp.gate_proj.scale"),
+    ],
+)
+def test_an_error_of_one_percent_in_one_scale_shows(family, tensor, compare):
+    tiny = tiny_models.build(family)
+    tiny.tensors[tensor] *= 1.01
+    found, expected = compare(tiny, SHORT)
+    assert relative_error(found, expected) < 0.08, "a bound on the worst position misses it"
+    assert share_that_agrees(found, expected, first=1) == 0
