@@ -6,12 +6,12 @@
 #![forbid(unsafe_code)]
 
 mod batch;
-mod blocks;
 mod cache;
 mod check;
 mod error;
 mod head;
 mod info;
+mod layer_runner;
 mod layers;
 mod linear;
 mod load;
@@ -31,12 +31,12 @@ pub use citric_pack::{Precision, Progress};
 use citric_pool::Team;
 
 pub use batch::Span;
-pub use blocks::{Blocks, Multiply, Product, Stream};
 pub use cache::{CacheGroup, PageId};
 pub use check::{MatrixCheck, check_matrices};
 pub use error::Error;
 pub use head::{Candidate, Costs, Rescorer};
 pub use info::Info;
+pub use layer_runner::{LayerRunner, Multiply, Product, Stream};
 pub use options::{HeadChoice, KvChoice, Options};
 
 use head::{ExactHead, SketchHead};

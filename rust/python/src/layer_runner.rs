@@ -17,7 +17,7 @@ use crate::relay::Callbacks;
 
 #[pyclass(module = "citric_rs._core")]
 pub struct LayerRunner {
-    runner: citric_model::Blocks,
+    runner: citric_model::LayerRunner,
     pool: Pool,
 }
 
@@ -42,8 +42,9 @@ impl LayerRunner {
             let options = Options { seed_prompts: &|| relay.seed_prompts(), ..options };
             let pool = Pool::new(threads)?;
             let progress = |stage: &str, done, total| relay.progress(stage, done, total);
-            let runner = pool
-                .run(|team| citric_model::Blocks::open(&checkpoint.0, &options, team, &progress))?;
+            let runner = pool.run(|team| {
+                citric_model::LayerRunner::open(&checkpoint.0, &options, team, &progress)
+            })?;
             Ok(Self { runner, pool })
         })
     }
@@ -92,7 +93,7 @@ impl LayerRunner {
     }
 
     fn advance(&mut self, stream: &mut Stream, multiply: Bound<PyAny>) -> PyResult<()> {
-        if stream.stream.block >= self.__len__() {
+        if stream.stream.layer >= self.__len__() {
             return Err(PyValueError::new_err("the stream has passed the last layer"));
         }
         let (py, Self { runner, pool }, stream) = (multiply.py(), self, &mut stream.stream);
@@ -120,7 +121,7 @@ impl Stream {
     fn restart(&mut self, layer: usize, states: PyReadonlyArray2<f32>) -> PyResult<()> {
         let own = self.stream.states();
         own.copy_from_slice(contents(&states, [own.len() / self.hidden_size, self.hidden_size])?);
-        self.stream.block = layer;
+        self.stream.layer = layer;
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
-//! The transformer in floats, one block at a time, with the caller doing the matrix products.
+//! The transformer in floats, one layer at a time, with the caller doing the matrix products.
 //!
 //! Conversion quantises each matrix when its product is asked for. Evaluation reads it, multiplies
-//! and forgets it. Neither holds more than a block's weights, or knows one family from another.
+//! and forgets it. Neither holds more than a layer's weights, or knows one family from another.
 
 use std::convert::Infallible;
 use std::mem::swap;
@@ -48,22 +48,22 @@ impl Product {
     }
 }
 
-/// Answers a product. `Break` gives the block up, and may leave the product empty.
+/// Answers a product. `Break` gives the layer up, and may leave the product empty.
 pub type Multiply<'a> = dyn Fn(&mut Product) -> ControlFlow<()> + Sync + 'a;
 
-pub struct Blocks {
+pub struct LayerRunner {
     transformer: Transformer<Named>,
     isa: Isa,
     rounded: Rounded,
     gates_and_ups: Rows,
 }
 
-/// Windows of tokens on their way through the blocks.
+/// Windows of tokens on their way through the layers.
 pub struct Stream {
     windows: Vec<Window>,
     state: State,
-    /// The block that comes next.
-    pub block: usize,
+    /// The layer that comes next.
+    pub layer: usize,
 }
 
 struct Window {
@@ -87,7 +87,7 @@ fn batch(windows: &[Window]) -> Batch<'_> {
     }))
 }
 
-impl Blocks {
+impl LayerRunner {
     pub fn open(
         checkpoint: &Checkpoint,
         options: &Options,
@@ -113,10 +113,10 @@ impl Blocks {
         &self.transformer.weights
     }
 
-    /// Whether a block and those after it need nothing from earlier ones but the residual stream.
-    pub fn can_start_at(&self, block: usize) -> bool {
-        let mut later = self.config().layers.iter().skip(block);
-        later.all(|layer| layer.kv_source.is_none_or(|source| source >= block))
+    /// Whether a layer and those after it need nothing from earlier ones but the residual stream.
+    pub fn can_start_at(&self, layer: usize) -> bool {
+        let mut later = self.config().layers.iter().skip(layer);
+        later.all(|later| later.kv_source.is_none_or(|source| source >= layer))
     }
 
     pub fn embed(
@@ -139,10 +139,10 @@ impl Blocks {
         self.run(team, multiply, |transformer, pass| {
             transformer.embed(pass, &mut state, &batch(&windows))
         })?;
-        Ok(Stream { windows, state, block: 0 })
+        Ok(Stream { windows, state, layer: 0 })
     }
 
-    /// Takes the stream through its next block. After an error the stream is of no use.
+    /// Takes the stream through its next layer. After an error the stream is of no use.
     pub fn advance(
         &mut self,
         team: &Team,
@@ -152,9 +152,9 @@ impl Blocks {
         let mut batch = batch(&stream.windows);
         self.run(team, multiply, |transformer, pass| {
             transformer.set_positions(team, &batch);
-            transformer.layer(pass, &mut stream.state, &mut batch, stream.block)?;
-            stream.block += 1;
-            if stream.block == transformer.config.layers.len() {
+            transformer.layer(pass, &mut stream.state, &mut batch, stream.layer)?;
+            stream.layer += 1;
+            if stream.layer == transformer.config.layers.len() {
                 transformer.final_norm(pass, &mut stream.state);
             }
             Ok(())
