@@ -75,15 +75,15 @@ def test_a_float_model_when_it_is_packed_and_afterwards(smollm_135m, scratch):
 
 def test_a_model_too_large_for_memory_is_refused_at_once(scratch):
     """The file is one great hole, and takes no room."""
-    hidden, mlp = 1 << 14, 1 << 22
+    hidden, mlp, layers = 1 << 14, 1 << 17, 300
     config = {"model_type": "llama", "vocab_size": 32, "tie_word_embeddings": True}
     config |= {"hidden_size": hidden, "intermediate_size": mlp}
-    config |= {"num_hidden_layers": 8, "num_attention_heads": 128}
+    config |= {"num_hidden_layers": layers, "num_attention_heads": 128}
     layer = {f"self_attn.{name}_proj": [hidden, hidden] for name in "qkvo"}
     layer |= {"mlp.gate_proj": [mlp, hidden], "mlp.up_proj": [mlp, hidden]}
     layer |= {"mlp.down_proj": [hidden, mlp]}
     layer |= {"input_layernorm": [hidden], "post_attention_layernorm": [hidden]}
-    tensors = {f"layers.{n}.{name}": shape for n in range(8) for name, shape in layer.items()}
+    tensors = {f"layers.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
     header, end = {}, 0
     for name, shape in (tensors | {"embed_tokens": [32, hidden], "norm": [hidden]}).items():
         start, end = end, end + 2 * math.prod(shape)

@@ -55,6 +55,11 @@ _LOAD_FLAGS: dict[str, Any] = {
         "help": "What float weights become.",
     },
     "--head": {"type": click.Choice(["auto", "sketch", "exact"]), "help": "The vocabulary head."},
+    "--sketch-candidates": {
+        "type": click.IntRange(1),
+        "metavar": "N",
+        "help": "A fixed shortlist for the sketch, which can miss the right token.",
+    },
     "--kv": {"type": click.Choice(["auto", "int8", "f16"]), "help": "The KV cache's type."},
     "--kv-budget": {"type": byte_count, "metavar": "SIZE", "help": "The KV cache's limit."},
     "--threads": {"type": click.IntRange(1), "metavar": "N", "help": "Default: physical cores."},
