@@ -25,7 +25,8 @@ BLOCK_TYPES = {
     "Q1_0": (41, 128, 18, [0]),
     "Q2_0": (42, 64, 18, [0]),
     "Q2_0 of 128": (42, 128, 34, [0]),
-    "Q2_0 of 128 as 142": (142, 128, 34, [0]),
+    "PQ2_0": (142, 128, 34, [0]),
+    "PTQ1_0": (143, 128, 28, [26]),
 }
 
 # What makes a type with two scales average zero, as the ratio of the second to the first.
@@ -47,7 +48,7 @@ class Stored:
 class Gguf:
     architecture: str
     keys: dict
-    """Without the architecture's prefix, unless they start with `tokenizer.` or `general.`."""
+    """Without the architecture's prefix, but for `tokenizer.*`, `general.*` and `prism.*`."""
     tensors: dict[str, Stored]
 
     def save(self, path, *, parts=1):
@@ -55,9 +56,11 @@ class Gguf:
         per_part = -(-len(self.tensors) // parts) if parts > 1 else 0
         writer = gguf.GGUFWriter(path, self.architecture, split_max_tensors=per_part)
         for key, value in self.keys.items():
-            is_whole = key.startswith(("tokenizer.", "general."))
+            is_whole = key.startswith(("tokenizer.", "general.", "prism."))
             name = key if is_whole else f"{self.architecture}.{key}"
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.get_type(value)
+            is_count = type(value) is int and value >= 0
+            writer.add_key_value(name, value, gguf.GGUFValueType.UINT32 if is_count else kind)
         for name, tensor in self.tensors.items():
             # As int8, the writer takes the shape and the type on trust.
             data = np.ascontiguousarray(tensor.data).view(np.int8)
@@ -72,11 +75,15 @@ class Gguf:
         """`convert(values)` gives each matrix anew."""
         tensors = {
             name: convert(tensor.values)
-            if tensor.values.ndim == 2 and (tables or name.startswith("blk."))
+            if is_matrix(name, tensor) and (tables or name.startswith("blk."))
             else tensor
             for name, tensor in self.tensors.items()
         }
         return replace(self, tensors=tensors)
+
+
+def is_matrix(name, tensor):
+    return tensor.values.ndim == 2 and "conv1d" not in name
 
 
 def from_tiny(tiny, architecture) -> Gguf:
@@ -87,7 +94,10 @@ def from_tiny(tiny, architecture) -> Gguf:
     arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
     names = gguf.get_tensor_name_map(arch, layers)
     state = {name: tensor.numpy() for name, tensor in tiny.oracle.state_dict().items()}
-    head_dim = len(state["model.layers.0.self_attn.q_proj.weight"]) // heads
+    if family == "qwen35":
+        head_dim, state = config.head_dim, dict(_qwen35_tensors(config, state))
+    else:
+        head_dim = len(state["model.layers.0.self_attn.q_proj.weight"]) // heads
     if config.tie_word_embeddings:
         del state["lm_head.weight"]
     tensors = {}
@@ -123,7 +133,27 @@ def from_tiny(tiny, architecture) -> Gguf:
             "residual_scale": text["residual_multiplier"],
             "logit_scale": text["logits_scaling"],
         }
-    if family == "gemma3":
+    if family == "qwen35":
+        keys |= {
+            "rope.freq_base": text["rope_parameters"]["rope_theta"],
+            "rope.dimension_count": head_dim // 4,
+            "rope.dimension_sections": [*text["rope_parameters"]["mrope_section"], 0],
+            "attention.value_length": head_dim,
+            "full_attention_interval": text["full_attention_interval"],
+            "ssm.group_count": config.linear_num_key_heads,
+            "ssm.time_step_rank": config.linear_num_value_heads,
+            "ssm.state_size": config.linear_key_head_dim,
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        }
+    elif family == "qwen3" and (scaling := text["rope_scaling"]):
+        keys |= {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": scaling["factor"],
+            "rope.scaling.original_context_length": scaling["original_max_position_embeddings"],
+            "rope.scaling.yarn_beta_fast": float(scaling["beta_fast"]),
+        }
+    elif family == "gemma3":
         keys["attention.sliding_window_pattern"] = text["sliding_window_pattern"]
         keys["attention.scale"] = text["query_pre_attn_scalar"] ** -0.5
         if scaling := text["rope_scaling"]:
@@ -147,6 +177,28 @@ def from_tiny(tiny, architecture) -> Gguf:
     return Gguf(architecture, keys, tensors)
 
 
+def tiled(config, values):
+    """Rows that belong to value heads, in the order of GGUF files."""
+    key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
+    return (
+        values.reshape(key_heads, value_heads // key_heads, -1).swapaxes(0, 1).reshape(values.shape)
+    )
+
+
+def _qwen35_tensors(config, state):
+    first_value = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+    for name, values in state.items():
+        if "conv1d" in name or "in_proj_qkv" in name:
+            values = np.concatenate([values[:first_value], tiled(config, values[first_value:])])
+        elif "out_proj" in name:
+            values = tiled(config, values.T).T
+        elif "linear_attn" in name and "norm" not in name:
+            values = tiled(config, -np.exp(values) if name.endswith("A_log") else values)
+        elif "linear_attn" not in name and name.endswith("norm.weight"):
+            values = values + 1
+        yield name.replace("dt_bias", "dt_proj.bias"), values.squeeze()
+
+
 def quantized(values, name) -> Stored:
     """In one of the types that the `gguf` package can write."""
     kind = GGMLQuantizationType[name]
@@ -165,15 +217,18 @@ def ternary_as_i2_s(values) -> Stored:
     return i2_s(np.sign(values) + 1, np.abs(values).max())
 
 
-def random_like(values, name, rng, *, code_3=False) -> Stored:
-    """Random data of a type, with about the size of `values`. Code 3 is twice a ternary scale."""
+def random_like(values, name, rng, *, code_3=False, grouped=False) -> Stored:
+    """Random data of a type, with about the size of `values`.
+
+    Code 3 is twice a ternary scale. `grouped` gives Q2_0 a scale for each 128 weights.
+    """
     if name in ("F32", "F16", "BF16"):
         return quantized(values, name)
     if name == "I2_S":
         return i2_s(rng.integers(0, 3 + code_3, values.shape), values.std())
     type_id, weights, size, offsets = BLOCK_TYPES[name]
     blocks = rng.integers(0, 256, (values.size // weights, size), np.uint8)
-    if name.startswith(("TQ2_0", "Q2_0")) and not code_3:
+    if name.startswith(("TQ2_0", "Q2_0", "PQ2_0")) and not code_3:
         blocks &= ~(blocks >> 1 & 0x55)
 
     def decode(scales):
@@ -181,10 +236,20 @@ def random_like(values, name, rng, *, code_3=False) -> Stored:
             blocks[:, offset : offset + 2] = (scales * ratio).astype(np.float16).view(np.uint8)
         if type_id < 41:
             return gguf.quants.dequantize(blocks, GGMLQuantizationType(type_id))
+        if name == "PTQ1_0":
+            runs = [(blocks[:, :16], 5), (blocks[:, 16:24], 5), (blocks[:, 24:26], 4)]
+            digits = [
+                run.astype(int) * 3**n % 256 * 3 // 256 for run, count in runs for n in range(count)
+            ]
+            return (np.hstack(digits).astype(np.float32) - 1) * blocks[:, 26:].copy().view(
+                np.float16
+            )
         bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
         codes = 2 * bits if name == "Q1_0" else bits[:, 0::2] + 2 * bits[:, 1::2]
         return (codes - 1) * blocks[:, :2].copy().view(np.float16)
 
     scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
+    if name == "Q2_0" and grouped:
+        scales[1::2] = scales[::2]
     decoded = decode(scales * values.std() / decode(scales).std())
     return Stored(type_id, blocks, decoded.reshape(values.shape))

@@ -52,6 +52,47 @@ _QWEN2 = _LLAMA | {
     "max_window_layers": 1,
     "tie_word_embeddings": True,
 }
+_QWEN3 = _QWEN2 | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 96,
+    "num_attention_heads": 4,
+    "head_dim": 64,
+    "sliding_window": None,
+}
+# Some pairs keep their speed, some are slowed, and some lie between. Tests run past 32 positions.
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_fast": 2}
+_QWEN35 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": VOCAB,
+    "hidden_size": 96,
+    "intermediate_size": 192,
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "attn_output_gate": True,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "mtp_num_hidden_layers": 1,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [3, 3, 2],
+    },
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+    "eos_token_id": 2,
+}
 _GEMMA3 = {
     "architectures": ["Gemma3ForCausalLM"],
     "model_type": "gemma3_text",
@@ -180,18 +221,9 @@ _FAMILIES = {
     ),
     "qwen2": (_QWEN2, "float"),
     "qwen2-window": (_QWEN2 | {"use_sliding_window": True}, "float"),
-    "qwen3": (
-        _QWEN2
-        | {
-            "architectures": ["Qwen3ForCausalLM"],
-            "model_type": "qwen3",
-            "hidden_size": 96,
-            "num_attention_heads": 4,
-            "head_dim": 64,
-            "sliding_window": None,
-        },
-        "float",
-    ),
+    "qwen3": (_QWEN3, "float"),
+    "qwen3-yarn": (_QWEN3 | {"rope_scaling": YARN}, "float"),
+    "qwen3.5": (_QWEN35, "float"),
     "gemma3": (_GEMMA3, "float"),
     "gemma3-multimodal": (
         _GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
@@ -331,6 +363,11 @@ def module_name(role):
     others = {
         "per_layer.gate": "per_layer_input_gate",
         "per_layer.projection": "per_layer_projection",
+        "delta.qkv": "linear_attn.in_proj_qkv",
+        "delta.gate": "linear_attn.in_proj_z",
+        "delta.beta": "linear_attn.in_proj_b",
+        "delta.alpha": "linear_attn.in_proj_a",
+        "delta.output": "linear_attn.out_proj",
     }
     plain = f"mlp.{name}_proj" if name in ("gate", "up", "down") else f"self_attn.{name[0]}_proj"
     return f"model.layers.{layer}.{others.get(name, plain)}"
@@ -353,7 +390,13 @@ def _random_oracle(family, config, dtype, seed):
             values = noise * tensor.shape[1] ** -0.5 * (2 if "embed" in name else 1)
         elif name.endswith(".bias"):
             values = noise * (0.03 if "v_proj" in name else 0.3)
-        elif model_type == "gemma3_text":
+        elif name.endswith("A_log"):  # Some heads remember for long, and others do not.
+            values = noise * 1.5 - 3
+        elif name.endswith("conv1d.weight"):
+            # Large enough for SiLU to make queries and keys mostly positive. A product of the two
+            # near zero would have its rounding magnified by the norm after it.
+            values = noise * 2
+        elif model_type in ("gemma3_text", "qwen3_5_text") and "linear_attn" not in name:
             values = noise * 0.2
         elif model_type == "gemma4_text":
             # Its scores are unscaled, and its eight layers would magnify every rounding.
@@ -408,6 +451,12 @@ def _as_published(family, config, tensors):
         tensors = renamed(("model.", "language_model.model."))
         tensors["vision_tower.vision_model.post_layernorm.bias"] = torch.ones(8)
         tensors["multi_modal_projector.mm_input_projection_weight"] = torch.ones(8, 8)
+    elif family == "qwen3.5":
+        tied = {"tie_word_embeddings": config["tie_word_embeddings"]}
+        config = {"model_type": "qwen3_5", "text_config": config, **tied}
+        tensors = renamed(("model.", "model.language_model."))
+        tensors["model.visual.patch_embed.proj.weight"] = torch.ones(8, 3, 2, 2)
+        tensors["mtp.fc.weight"] = torch.ones(8, 8)
     elif family == "gemma4":
         last = config["num_hidden_layers"] - 1
         for unused in ("k_proj", "v_proj", "k_norm"):

@@ -187,8 +187,8 @@ class Matrix:
         """The index of the layer that it is in."""
 
     @property
-    def serves_per_layer_inputs(self) -> bool:
-        """Whether it makes the layers' own inputs, or mixes one into the residual stream."""
+    def is_auxiliary(self) -> bool:
+        """Whether it is a small matrix that steers a layer, as a recurrence's gates do."""
 
     @property
     def writes_residual(self) -> bool:

@@ -53,6 +53,8 @@ def answer(request):
         ("gemma3", EXACT),
         ("gemma3", SKETCH),
         ("gemma4", SKETCH),
+        ("qwen3.5", EXACT),
+        ("qwen3.5", SKETCH),
         ("citric", SKETCH),
         ("bitnet-2b4t", EXACT),
     ],
@@ -93,7 +95,7 @@ def test_batch_mates_chunks_threads_caches_and_drafts_change_nothing(load, text,
     assert totals["drafted_tokens"] > totals["accepted_tokens"] > 0
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
 def test_logits_have_the_same_bits_in_any_chunks(load, text, family):
     ids = text(0, 150)
     whole = load(family).logits(ids)

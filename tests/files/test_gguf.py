@@ -19,10 +19,10 @@ from tiny_models import relative_error
 
 IDS = tiny_models.tokens(40)
 
-KEPT = ["Q4_0", "Q8_0", "Q4_K", "Q5_0", "Q5_K", "Q6_K"]
-TERNARY = ["TQ1_0", "TQ2_0", "I2_S", "Q2_0", "Q2_0 of 128", "Q2_0 of 128 as 142"]
-WIDENED = ["Q4_1", "Q5_1", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K", "Q1_0"]
-WITHOUT_CACHE = [*KEPT, *TERNARY, "IQ4_NL", "Q3_K", "Q1_0"]
+KEPT = ["Q4_0", "Q8_0", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q1_0"]
+TERNARY = ["TQ1_0", "TQ2_0", "I2_S", "Q2_0", "Q2_0 of 128", "PQ2_0", "PTQ1_0"]
+WIDENED = ["Q4_1", "Q5_1", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K"]
+WITHOUT_CACHE = [*KEPT, *TERNARY, "IQ4_NL", "Q3_K"]
 
 
 def logits(path, **options):
@@ -65,6 +65,8 @@ def as_floats(model, folder):
         ("mistral", "llama"),
         ("qwen2", "qwen2"),
         ("qwen3", "qwen3"),
+        ("qwen3-yarn", "qwen3"),
+        ("qwen3.5", "qwen35"),
         ("gemma3", "gemma3"),
         ("gemma3-multimodal", "gemma3"),
         ("gemma4", "gemma4"),
@@ -204,7 +206,7 @@ def test_values_that_fit_a_format_need_no_cache(name, wide, tmp_path, monkeypatc
             assert llm.info.weight_bytes <= 1.1 * sum(tensor.data.nbytes for tensor in read)
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "TQ2_0", *WIDENED])
+@pytest.mark.parametrize("name", ["Q4_K", "TQ2_0", "Q1_0", *WIDENED])
 def test_info_says_which_types_are_widened(name, wide, tmp_path):
     path = of_type(wide, name).save(tmp_path / "model.gguf")
     assert _core.Checkpoint(path).summary()["widened"] == ([name] if name in WIDENED else [])
@@ -319,7 +321,8 @@ def test_a_nan_block_scale_gives_no_tokens(name, tensor, weights, wide, tmp_path
     ("keys", "message"),
     [
         ({"expert_count": 8}, "mixture of experts"),
-        ({"rope.scaling.type": "yarn"}, "RoPE type `yarn`"),
+        ({"rope.scaling.type": "longrope"}, "RoPE type `longrope`"),
+        ({"prism.hadamard.version": 1}, "rotation key `prism.hadamard.version` in a qwen3"),
         ({"rope.dimension_count": 16}, "rope.dimension_count"),
         ({"attention.causal": False}, "bidirectional"),
         ({"block_count": 2}, r"`blk\.2\..* has no place"),

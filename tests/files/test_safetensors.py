@@ -162,7 +162,7 @@ def test_citrics_file_without_a_config_is_taken_for_gemma_3_1b(tmp_path):
         ("llama", {"num_hidden_layers": 10**12}, "`num_hidden_layers` is"),
         ("llama", {"num_key_value_heads": 4}, "divisor of the 6 query heads"),
         ("llama", {"hidden_act": "tanh"}, "activation `tanh`"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "RoPE type `yarn`"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "RoPE type `dynamic`"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "RoPE type `longrope`"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "method `gptq`"),

@@ -11,7 +11,14 @@ import citric_rs
 import tiny_models
 from agreement import decoding_error
 from citric_rs.quantize import convert
-from tiny_models import BITNET_FAMILIES, CITRIC_FAMILIES, FAMILIES, FLOAT_FAMILIES, relative_error
+from tiny_models import (
+    BITNET_FAMILIES,
+    CITRIC_FAMILIES,
+    FAMILIES,
+    FLOAT_FAMILIES,
+    YARN,
+    relative_error,
+)
 
 IDS = tiny_models.tokens(70)
 
@@ -81,9 +88,11 @@ def test_fast_mode_at_4_bits(family, tmp_path, monkeypatch):
     for name, blocks in safetensors.numpy.load_file(packed).items():
         role, kind = name.rsplit(".", 1)
         sensitive = family == "gemma4" and role.endswith(("down", "projection"))
-        assert kind == ("q8_0" if sensitive or role == "head" else "q4_0")
+        assert kind == ("q8_0" if sensitive or role.endswith(("head", "alpha", "beta")) else "q4_0")
         if role != "head":
-            weight = tiny.oracle.get_submodule(tiny_models.module_name(role)).weight.detach().numpy()
+            weight = (
+                tiny.oracle.get_submodule(tiny_models.module_name(role)).weight.detach().numpy()
+            )
             values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
             values = values[:, : weight.shape[1]]
             assert np.linalg.norm(values - weight) < 0.085 * np.linalg.norm(weight)
@@ -139,6 +148,15 @@ def test_the_spelling_that_transformers_saves(family, tmp_path):
         ("llama", {"sliding_window": 8}),
         ("llama", {"hidden_size": 30, "num_attention_heads": 3, "num_key_value_heads": 1}),
         ("mistral", {"sliding_window": None}),
+        ("qwen3", {"rope_scaling": YARN | {"truncate": False, "beta_slow": 0.5}}),
+        ("qwen3", {"rope_scaling": YARN | {"attention_factor": 0.8}}),
+        ("qwen3", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 2.0}}),
+        ("qwen3.5", {"rope_parameters": YARN | {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}),
+        ("qwen3.5", {"linear_num_value_heads": 2, "tie_word_embeddings": False}),
+        ("qwen3.5", {"linear_key_head_dim": 44, "linear_value_head_dim": 40}),
+        ("qwen3.5", {"linear_conv_kernel_dim": 2, "full_attention_interval": 3}),
+        ("qwen3.5", {"layer_types": ["full_attention", "linear_attention"] * 2}),
         ("gemma3", {"layer_types": ["full_attention"] + ["sliding_attention"] * 3}),
         ("gemma3", {"final_logit_softcapping": 3.0}),
         ("gemma4", {"use_double_wide_mlp": True}),

@@ -83,7 +83,12 @@ def test_every_float_family_converts(family, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("llama", {"weights": "qtea"}), ("gemma4", {"weights": "ternary", "bits": 3.4})],
+    [
+        ("llama", {"weights": "qtea"}),
+        ("gemma4", {"weights": "ternary", "bits": 3.4}),
+        ("qwen3.5", {"weights": "qtea"}),
+        ("qwen3.5", {"weights": "ternary", "bits": 3.4}),
+    ],
 )
 def test_an_interrupted_conversion_resumes_to_the_same_bytes(family, options, tmp_path):
     source = tiny_models.shared_build(family).save(tmp_path / "source")

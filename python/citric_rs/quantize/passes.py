@@ -36,8 +36,8 @@ class Pass(Protocol):
 
 
 def is_calibrated(matrix: _core.Matrix) -> bool:
-    """Gemma 4's small per-layer matrices are sensitive, and are simply rounded to 8 bits."""
-    return not matrix.serves_per_layer_inputs
+    """The small matrices that steer a layer are sensitive, and are simply rounded to 8 bits."""
+    return not matrix.is_auxiliary
 
 
 def token_weights(values: Array) -> Array:

@@ -37,6 +37,7 @@ _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 SIDE_FILES = (
     "config.json",
     "generation_config.json",
+    "hadamard_packing.json",
     "tokenizer.json",
     *_OLDER_VOCABULARIES,
     "tokenizer_config.json",

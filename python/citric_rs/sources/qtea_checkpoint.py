@@ -49,7 +49,7 @@ def lay_over(model: Path, checkpoint: Path) -> _core.Checkpoint:
         raise ModelError(f"{stranger}, or damaged ({error}); {way_out}") from error
 
     originals = {matrix.name: matrix for matrix in base}
-    projections = [matrix for matrix in laid.matrices() if not matrix.serves_per_layer_inputs]
+    projections = [matrix for matrix in laid.matrices() if not matrix.is_auxiliary]
     for matrix in projections:
         if matrix.name in originals:
             raise ModelError(f"{stranger}: it lacks {matrix.name}; {way_out}")

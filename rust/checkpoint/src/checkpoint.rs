@@ -120,15 +120,17 @@ impl Checkpoint {
         self.stored.matrices()
     }
 
-    /// If the model is all floats in safetensors files, its tensors. A vector makes one row.
+    /// If the model is all floats in safetensors files, its tensors. All but the matrices make
+    /// one row.
     pub fn float_tensors(&self) -> Option<Vec<Tensor>> {
         let is_plain = self.metadata.is_none() && self.layout.projections == Projections::Plain;
         let tensor = |(name, entry): (&String, &Entry)| {
-            let cols = entry.shape.last().copied().unwrap_or(1);
-            let rows = entry.shape.iter().rev().nth(1).copied().unwrap_or(1);
+            let len = entry.shape.iter().try_fold(1_usize, |len, &size| len.checked_mul(size))?;
+            let shape = if entry.shape.len() == 2 { entry.shape.clone() } else { vec![len] };
             // Nothing has checked the tensors that the model does not use.
-            let is_sound = (1..=entry.bytes.len()).contains(&rows.checked_mul(cols)?);
-            checks::checked(name, is_sound.then(|| entry.clone())?, &[rows, cols]).ok()
+            let is_sound = (1..=entry.bytes.len()).contains(&len);
+            let entry = is_sound.then(|| Entry { shape: shape.clone(), ..entry.clone() })?;
+            checks::checked(name, entry, &shape).ok()
         };
         is_plain.then(|| self.entries.iter().map(tensor).collect())?
     }

@@ -18,11 +18,12 @@ pub use bind::forms::FormReader;
 pub use checkpoint::Checkpoint;
 pub use error::Error;
 use error::Result;
-pub use model::config::{Activation, Config, LayerConfig, TokenRounding};
+pub use model::config::{Activation, Config, DeltaNetConfig, LayerConfig, TokenRounding};
 pub use model::role::{Projection, Role};
+pub use model::rope::Rope;
 pub use model::weights::{
-    Attention, Ffn, KeyValue, Layer, Linear, Mixer, Mlp, Norm, PerLayerGate, PerLayerInputs,
-    Weights,
+    Attention, DeltaNet, Ffn, HeadOrder, KeyValue, Layer, Linear, Mixer, Mlp, Norm, PerLayerGate,
+    PerLayerInputs, Weights,
 };
 pub use read::fields::Metadata;
 pub use read::gguf::{END_TOKENS, gguf_metadata};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use citric_model::Model;
-pub use citric_model::{CacheGroup, Candidate, Costs, Isa, PAGE_TOKENS, PageId, Span};
+pub use citric_model::{CacheGroup, Candidate, Costs, Isa, MAX_PENDING, PAGE_TOKENS, PageId, Span};
 use citric_pool::Team;
 
 use crate::Error;
@@ -14,6 +14,8 @@ pub struct Shape {
     pub vocab_size: usize,
     pub context: usize,
     pub cache_groups: Vec<CacheGroup>,
+    /// Of a sequence's recurrent state, or 0 if the model has none.
+    pub state_bytes: usize,
     pub sketch: Option<Sketch>,
     pub isa: Isa,
 }
@@ -42,8 +44,10 @@ pub type Scan<'a> = (Vec<&'a mut [f32]>, Box<dyn Rescorer + 'a>);
 pub trait Backend: Send {
     fn shape(&self) -> Shape;
 
+    /// The pages of the group after the last are recurrent states.
     fn allocate_page(&mut self, group: usize) -> Result<PageId, Error>;
     fn release_page(&mut self, group: usize, page: PageId);
+    fn copy_state(&mut self, from: PageId, to: PageId);
 
     /// Runs one ragged step. Its outputs are numbered from 0, in the order of the spans.
     fn forward(&mut self, team: &Team, spans: &[Span]);
@@ -73,6 +77,7 @@ impl Backend for Model {
             vocab_size: self.info().vocab_size,
             context: self.info().context,
             cache_groups: self.cache_groups().to_vec(),
+            state_bytes: self.state_bytes(),
             sketch: self
                 .sketch_costs()
                 .map(|costs| Sketch { costs, shortlist: self.info().sketch_candidates }),
@@ -86,6 +91,10 @@ impl Backend for Model {
 
     fn release_page(&mut self, group: usize, page: PageId) {
         Model::release_page(self, group, page);
+    }
+
+    fn copy_state(&mut self, from: PageId, to: PageId) {
+        Model::copy_state(self, from, to);
     }
 
     fn forward(&mut self, team: &Team, spans: &[Span]) {

@@ -56,7 +56,7 @@ impl Engine {
         let backend = catch_unwind(AssertUnwindSafe(|| pool.run(load)))
             .unwrap_or_else(|panic| Err(Error::Panic(panic_message(&*panic).into())))?;
         let shape = backend.shape();
-        let budget = Budget::new(shape.cache_groups.clone(), settings.kv_budget);
+        let budget = Budget::new(&shape, settings.kv_budget);
         let scheduler = Scheduler::new(KvCache::new(budget.clone()), settings.step_tokens);
         Ok(Self {
             threads: pool.threads(),

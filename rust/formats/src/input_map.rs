@@ -1,7 +1,7 @@
 //! Linear maps that activations pass through before they meet a matrix's codes.
 //!
-//! Such a matrix is `codes × map`. Kernels see only the codes, as an ordinary matrix that is a
-//! little wider.
+//! Such a matrix is `codes × map`. Kernels see only the codes, as an ordinary matrix that may be
+//! a little wider.
 
 use crate::QTEA_GROUP;
 
@@ -17,12 +17,16 @@ pub enum InputMap {
     /// The inputs times `scales`; the sum of each group of them; and each salient one, divided by
     /// its residuals' scale.
     Qtea { scales: Vec<f32>, salient: Vec<(usize, f32)> },
+    /// The inputs times `scales`, then a Hadamard transform of each `block` of them. The block is a
+    /// power of two that divides their number.
+    Rotated { scales: Vec<f32>, block: usize },
 }
 
 impl InputMap {
     /// How many inputs it takes.
     pub fn cols(&self) -> usize {
-        let (Self::Mixed { scales, .. } | Self::Qtea { scales, .. }) = self;
+        let (Self::Mixed { scales, .. } | Self::Qtea { scales, .. } | Self::Rotated { scales, .. }) =
+            self;
         scales.len()
     }
 
@@ -32,14 +36,14 @@ impl InputMap {
             Self::Mixed { widths, .. } => {
                 self.cols().next_multiple_of(HADAMARD_COLS) + widths.iter().sum::<usize>()
             }
-            Self::Qtea { .. } => self.cols(),
+            Self::Qtea { .. } | Self::Rotated { .. } => self.cols(),
         }
     }
 
     /// How many more follow those, and stay floats.
     pub fn float_cols(&self) -> usize {
         match self {
-            Self::Mixed { .. } => 0,
+            Self::Mixed { .. } | Self::Rotated { .. } => 0,
             Self::Qtea { salient, .. } => self.cols().div_ceil(QTEA_GROUP) + salient.len(),
         }
     }
@@ -48,7 +52,8 @@ impl InputMap {
         self.coded_cols() + self.float_cols()
     }
 
-    /// Writes the [`Self::width`] results for `x`.
+    /// Writes the [`Self::width`] results for `x`. It takes on its caller's instruction set.
+    #[inline(always)]
     pub fn apply(&self, x: &[f32], out: &mut [f32]) {
         assert!(x.len() == self.cols() && out.len() == self.width());
         match self {
@@ -75,6 +80,12 @@ impl InputMap {
                     .iter_mut()
                     .zip(salient)
                     .for_each(|(out, &(col, scale))| *out = x[col] / scale);
+            }
+            Self::Rotated { scales, block } => {
+                for ((out, x), scale) in out.iter_mut().zip(x).zip(scales) {
+                    *out = x * scale;
+                }
+                hadamard_blocks(out, *block);
             }
         }
     }
@@ -107,6 +118,12 @@ impl InputMap {
                     out[col] += residual / scale;
                 }
             }
+            Self::Rotated { scales, block } => {
+                hadamard_blocks(weights, *block);
+                for ((out, weight), scale) in out.iter_mut().zip(weights).zip(scales) {
+                    *out = *weight * scale;
+                }
+            }
         }
     }
 }
@@ -116,6 +133,7 @@ pub const TRIT_FACTORS: [f32; 2] = [1.0 / 3.0, 1.0 / 9.0];
 
 /// Multiplies by Sylvester's matrix of ones and minus ones. Every stage has the same shape, which
 /// vectorises well.
+#[inline(always)]
 pub fn hadamard<const N: usize>(x: &mut [f32; N]) {
     for _ in 0..N.ilog2() {
         let before = *x;
@@ -123,6 +141,27 @@ pub fn hadamard<const N: usize>(x: &mut [f32; N]) {
         for ((pair, a), b) in x.as_chunks_mut().0.iter_mut().zip(first).zip(second) {
             *pair = [a + b, a - b];
         }
+    }
+}
+
+/// [`hadamard`] on each `block` of values, for a size that is not a constant.
+#[inline(always)]
+fn hadamard_blocks(x: &mut [f32], block: usize) {
+    let mut done = 1;
+    if block >= HADAMARD_COLS {
+        for chunk in x.as_chunks_mut::<HADAMARD_COLS>().0 {
+            hadamard(chunk);
+        }
+        done = HADAMARD_COLS;
+    }
+    while done < block {
+        for pair in x.chunks_exact_mut(2 * done) {
+            let (first, second) = pair.split_at_mut(done);
+            for (a, b) in first.iter_mut().zip(second) {
+                (*a, *b) = (*a + *b, *a - *b);
+            }
+        }
+        done *= 2;
     }
 }
 
@@ -143,10 +182,13 @@ mod tests {
 
     #[test]
     fn the_transform_is_sylvesters() {
-        for row in 0..HADAMARD_COLS {
-            let mut x = std::array::from_fn(|i| f32::from(i == row));
-            hadamard::<HADAMARD_COLS>(&mut x);
-            assert_eq!(x, std::array::from_fn(|i| 1.0 - 2.0 * ((i & row).count_ones() % 2) as f32));
+        for block in [8, HADAMARD_COLS, 512] {
+            for row in 0..block {
+                let mut x: Vec<_> = (0..2 * block).map(|i| f32::from(i % block == row)).collect();
+                hadamard_blocks(&mut x, block);
+                let entry = |i: usize| 1.0 - 2.0 * ((i & row).count_ones() % 2) as f32;
+                assert_eq!(x, Vec::from_iter((0..2 * block).map(entry)));
+            }
         }
     }
 
@@ -155,6 +197,7 @@ mod tests {
         let (order, scales) = ((0..150).map(|i| i * 7 % 150).collect(), wave(150, 0.3));
         for map in [
             InputMap::Mixed { order, scales: scales.clone(), widths: vec![128, 64] },
+            InputMap::Rotated { scales: scales.clone(), block: 2 },
             InputMap::Qtea { scales, salient: vec![(3, 2.0), (149, 0.5)] },
         ] {
             let (x, mut weights) = (wave(150, 1.1), wave(map.width(), 0.7));

@@ -15,6 +15,9 @@ pub const BLOCK: usize = 32;
 /// Columns that share the outer scales of the two-level formats.
 pub const SUPER_BLOCK: usize = 256;
 
+/// Columns that share a scale in Bonsai's weights, and in the activations that meet them.
+pub const GROUP: usize = 128;
+
 /// Columns that share a scale and an offset in QTEA.
 pub const QTEA_GROUP: usize = 128;
 
@@ -23,6 +26,10 @@ pub const QTEA_GROUP: usize = 128;
 pub enum Format {
     /// `scales[c / group] * (code - 1)`. The group is a multiple of [`BLOCK`], or else the row.
     Ternary { group: Option<usize> },
+    /// `scales[c / 128] * (code - 1)`, with `f16` scales
+    Ternary128,
+    /// `scales[c / 128] * (2 * code - 1)`
+    Binary,
     /// `scales[c / 32] * (code - 8)`
     Q4,
     /// `scales[c / 32] * (code - 16)`
@@ -44,7 +51,8 @@ impl Format {
     /// The largest legal code.
     pub const fn max_code(self) -> u8 {
         match self {
-            Self::Ternary { .. } | Self::Qtea { .. } => 2,
+            Self::Binary => 1,
+            Self::Ternary { .. } | Self::Ternary128 | Self::Qtea { .. } => 2,
             Self::Q4 | Self::Q4Affine => 15,
             Self::Q5 | Self::Q5Affine => 31,
             Self::Q6 => 63,
@@ -55,7 +63,7 @@ impl Format {
     /// What is subtracted from a code before it is scaled.
     pub const fn zero_code(self) -> u8 {
         match self {
-            Self::Q4Affine | Self::Q5Affine => 0,
+            Self::Q4Affine | Self::Q5Affine | Self::Binary => 0,
             _ => self.max_code().div_ceil(2),
         }
     }
@@ -65,9 +73,18 @@ impl Format {
         match self {
             Self::Ternary { group: Some(group) } => group,
             Self::Ternary { group: None } => cols.next_multiple_of(BLOCK),
+            Self::Ternary128 | Self::Binary => GROUP,
             Self::Q4 | Self::Q5 | Self::Q8 => BLOCK,
             Self::Q4Affine | Self::Q5Affine | Self::Q6 => SUPER_BLOCK,
             Self::Qtea { .. } => QTEA_GROUP,
+        }
+    }
+
+    /// Whether the codes have at most three values, and no scale changes within a [`GROUP`].
+    pub const fn has_whole_groups(self) -> bool {
+        match self {
+            Self::Ternary { group: Some(group) } => group.is_multiple_of(GROUP),
+            _ => matches!(self, Self::Ternary { group: None } | Self::Ternary128 | Self::Binary),
         }
     }
 
@@ -82,7 +99,7 @@ impl Format {
 
 /// One row of a matrix, a byte for each code. The fields that a format does not use are empty.
 ///
-/// Only the ternary formats keep `scales` in full precision: the others hold `f16` values.
+/// Only [`Format::Ternary`] and QTEA keep `scales` in full precision: the others hold `f16` values.
 #[derive(Clone, Debug)]
 pub struct CodedRow {
     /// One for each column, then padding to a whole block. Padding may be any legal code.
@@ -137,6 +154,7 @@ impl CodedRow {
                     self.mins[outer] * f32::from(self.sub_mins[run / 2]),
                 ),
                 Format::Q6 => (self.scales[outer] * f32::from(self.sub_scales[run]), 0.0),
+                Format::Binary => (2.0 * self.scales[outer], self.scales[outer]),
                 _ => (self.scales[outer], 0.0),
             };
             for (weight, &code) in weights.iter_mut().zip(codes) {

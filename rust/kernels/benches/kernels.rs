@@ -18,9 +18,10 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 const COLS: usize = 2048;
 const STREAMED_BYTES: usize = 400 << 20;
 
-const KERNELS: [(&str, Format, Rounding); 8] = [
+const KERNELS: [(&str, Format, Rounding); 9] = [
     ("ternary", Format::Ternary { group: None }, Rounding::Token { floor: 1e-5 }),
-    ("ternary groups", Format::Ternary { group: Some(128) }, Rounding::Blocks),
+    ("ternary groups", Format::Ternary128, Rounding::Groups),
+    ("binary", Format::Binary, Rounding::Groups),
     ("q4", Format::Q4, Rounding::Blocks),
     ("q4 affine", Format::Q4Affine, Rounding::Blocks),
     ("q5", Format::Q5, Rounding::Blocks),

@@ -1,7 +1,9 @@
 //! A block of activations, rounded to int8: the input of every integer kernel.
 
 use bytemuck::{Pod, Zeroable};
-use citric_formats::BLOCK;
+use citric_formats::{BLOCK, GROUP};
+
+pub const GROUP_BLOCKS: usize = GROUP / BLOCK;
 
 /// 32 activations, each `scale * values[i]`.
 ///
@@ -12,7 +14,8 @@ use citric_formats::BLOCK;
 pub struct Block {
     pub values: [i8; BLOCK],
     pub scale: f32,
-    /// Of the activations, scale included.
+    /// Of the activations, scale included. Where a group of blocks shares a scale, it includes the
+    /// group's earlier blocks.
     pub sum: f32,
     /// Minus the sum of the values, in the form in which `Simd::dot` keeps its sums.
     pub negated_sum: u32,

@@ -93,7 +93,7 @@ impl<S: Simd, const N: usize> Codes<S> for Bits<N> {
     const MAX: u8 = if N == 2 { 2 } else { u8::MAX >> (8 - N) };
     const UNIT_BLOCKS: usize = 1;
     const UNIT_WORDS: usize = N;
-    const LIFT: u32 = if N == 2 { 2 } else { 0 };
+    const LIFT: u32 = if N <= 2 { N as u32 } else { 0 };
 
     #[inline(always)]
     fn pack(codes: &[u8], mut put: impl FnMut(usize, u32)) {
@@ -120,17 +120,17 @@ impl<S: Simd, const N: usize> Codes<S> for Bits<N> {
         codes
     }
 
-    /// Two bits need one shift for a word, in place of three.
+    /// Codes of one or two bits then need a shift for every second quad only.
     #[inline(always)]
     unsafe fn lifted_quad(s: S, unit: *const u8, quad: usize) -> S::W {
         // SAFETY: the caller's duty; the word is one of the unit's.
         unsafe {
-            if N != 2 || quad.is_multiple_of(2) {
+            if N > 2 || quad.is_multiple_of(2) {
                 return <Self as Codes<S>>::quad(s, unit, quad);
             }
             let Field { word, shift, mask } = Self::FIELDS[quad][0];
             let word = s.load_words(unit.add(word * 4 * S::LANES));
-            s.and(s.shift_right(word, shift - 2), s.splat_word(mask << 2))
+            s.and(s.shift_right(word, shift - N as u32), s.splat_word(mask << N))
         }
     }
 }

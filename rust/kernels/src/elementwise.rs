@@ -10,23 +10,24 @@ pub enum Activation {
     Silu,
     GeluTanh,
     ReluSquared,
+    Sigmoid,
 }
 
-/// Replaces each vector `$x` of `$values` by `$result`, with `$y` from the same place in `$other`.
+/// Replaces each vector `$x` of `$values` by `$result`, with each `$y` from the same place in its `$other`.
 macro_rules! update {
-    ($s:ident, $x:ident in $values:expr $(, $y:ident in $other:expr)? => $result:expr) => {{
+    ($s:ident, $x:ident in $values:expr $(, $y:ident in $other:expr)* => $result:expr) => {{
         let values: &mut [f32] = $values;
         let lanes = $crate::simd::lanes($s);
         let whole = values.len() - values.len() % lanes;
-        $(let $y = &$other[..values.len()];)?
+        $(let $y = &$other[..values.len()];)*
         for at in (0..whole).step_by(lanes) {
             let $x = $s.read(&values[at..at + lanes]);
-            $(let $y = $s.read(&$y[at..at + lanes]);)?
+            $(let $y = $s.read(&$y[at..at + lanes]);)*
             $s.write(&mut values[at..at + lanes], $result);
         }
         if whole < values.len() {
             let $x = $s.read(&values[whole..]);
-            $(let $y = $s.read(&$y[whole..]);)?
+            $(let $y = $s.read(&$y[whole..]);)*
             $s.write(&mut values[whole..], $result);
         }
     }};
@@ -73,6 +74,18 @@ impl Isa {
                 let positive = s.max(s.splat(0.0), x);
                 s.mul(s.mul(positive, positive), up)
             }),
+            Activation::Sigmoid => update!(s, x in gate, up in up => times_sigmoid(s, up, x)),
+        })
+    }
+
+    /// `out = silu(Σ inputs * weights)`, over the taps of a convolution that keeps channels apart.
+    pub fn convolve(self, out: &mut [f32], taps: &mut dyn Iterator<Item = [&[f32]; 2]>) {
+        out.fill(0.0);
+        dispatch!(self, |s| {
+            for [inputs, weights] in taps {
+                update!(s, sum in out, x in inputs, w in weights => s.mul_add(x, w, sum));
+            }
+            update!(s, x in out => times_sigmoid(s, x, x));
         })
     }
 
@@ -138,7 +151,7 @@ impl Isa {
 }
 
 #[inline(always)]
-fn dot<S: Simd>(s: S, x: &[f32], y: &[f32]) -> f32 {
+pub(crate) fn dot<S: Simd>(s: S, x: &[f32], y: &[f32]) -> f32 {
     assert_eq!(x.len(), y.len());
     let mut sums = [s.splat(0.0); 4];
     let (xs, ys) = (x.chunks_exact(4 * S::LANES), y.chunks_exact(4 * S::LANES));

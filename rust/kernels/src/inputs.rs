@@ -1,9 +1,9 @@
 //! Rows of activations, rounded for a matrix product.
 
-use citric_formats::BLOCK;
+use citric_formats::{BLOCK, GROUP, InputMap};
 
 use crate::Isa;
-use crate::block::Block;
+use crate::block::{Block, GROUP_BLOCKS};
 use crate::elementwise::{max_magnitude, update};
 use crate::simd::Simd;
 
@@ -14,6 +14,9 @@ pub enum Rounding {
     Blocks,
     /// As [`Rounding::Blocks`], and followed by this many more values that stay floats.
     BlocksAndFloats(usize),
+    /// To int8, with a scale for each group of 128, for a format that has whole groups. The kernel
+    /// then leaves the integers a quarter as often.
+    Groups,
     /// To int8, with one scale for the row, as ternary models are trained. The row's largest
     /// magnitude counts as at least `floor`.
     Token { floor: f32 },
@@ -32,7 +35,7 @@ impl Rounding {
     /// How many words hold a row of `cols` rounded activations.
     pub fn row_words(self, cols: usize) -> usize {
         match self {
-            Self::Blocks | Self::BlocksAndFloats(_) => {
+            Self::Blocks | Self::BlocksAndFloats(_) | Self::Groups => {
                 cols.div_ceil(BLOCK) * BLOCK_WORDS + self.floats()
             }
             // The sum of the whole row follows the blocks.
@@ -93,6 +96,11 @@ impl<'a> Inputs<'a> {
 }
 
 impl Isa {
+    /// [`InputMap::apply`], with these instructions.
+    pub fn map_inputs(self, map: &InputMap, x: &[f32], out: &mut [f32]) {
+        dispatch!(self, |s| map.apply(x, out))
+    }
+
     /// Rounds a row into [`Rounding::row_words`] words. A value that is not finite makes a NaN
     /// scale, so that it shows in the results.
     pub fn round(self, rounding: Rounding, x: &[f32], words: &mut [f32]) {
@@ -104,6 +112,7 @@ impl Isa {
             Rounding::Blocks | Rounding::BlocksAndFloats(_) => {
                 round_blocks(s, x, None, bytemuck::cast_slice_mut(words));
             }
+            Rounding::Groups => round_groups(s, x, bytemuck::cast_slice_mut(words)),
             Rounding::Token { floor } => {
                 let (sum, blocks) = words.split_last_mut().expect("the row ends with its sum");
                 let factor = int8_factor(max_magnitude(s, x), floor);
@@ -127,6 +136,19 @@ pub(crate) const TINY: f32 = 1e-20;
 #[inline(always)]
 pub(crate) fn int8_factor(magnitude: f32, floor: f32) -> f32 {
     127.0 / if magnitude < floor { floor } else { magnitude }
+}
+
+#[inline(always)]
+fn round_groups<S: Simd>(s: S, x: &[f32], blocks: &mut [Block]) {
+    for (x, blocks) in x.chunks(GROUP).zip(blocks.chunks_mut(GROUP_BLOCKS)) {
+        blocks[0].scale = int8_factor(max_magnitude(s, x), TINY);
+    }
+    for (x, blocks) in x.chunks(GROUP).zip(blocks.chunks_mut(GROUP_BLOCKS)) {
+        round_blocks(s, x, Some(blocks[0].scale), blocks);
+        for index in 1..blocks.len() {
+            blocks[index].sum += blocks[index - 1].sum;
+        }
+    }
 }
 
 /// Rounds by `factor`, or else by each block's own. Returns the sum of the rounded values.

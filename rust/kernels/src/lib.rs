@@ -30,6 +30,7 @@ pub mod attention;
 mod block;
 pub mod check;
 mod codes;
+pub mod delta;
 mod elementwise;
 mod floats;
 mod inputs;

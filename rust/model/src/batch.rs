@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::{PAGE_TOKENS, PageId};
+use crate::PAGE_TOKENS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PageId(pub u32);
 
 /// Consecutive tokens of one sequence: a chunk of a prompt, or a next token and its drafts.
 #[derive(Clone, Copy)]
@@ -13,8 +16,15 @@ pub struct Span<'a> {
     /// `[group][position / PAGE_TOKENS]`. `None` only where no token of the span can see. No other
     /// span of the step may use the pages that this one writes.
     pub pages: &'a [Vec<Option<PageId>>],
+    /// The sequence's recurrent state, if the model has any. Unless `position` is 0, it is as the
+    /// sequence's last span left it.
+    pub state: Option<PageId>,
     /// How many of the last tokens need logits.
     pub outputs: usize,
+    /// How many of them are a draft. The sequence's next span may start at any of those, at the
+    /// token before them, or after them. A recurrent state allows fewer than
+    /// [`MAX_PENDING`](crate::MAX_PENDING).
+    pub drafted: usize,
 }
 
 impl Span<'_> {
@@ -27,6 +37,18 @@ impl Span<'_> {
         let (start, end) = (self.position, self.position + self.tokens.len());
         let pages = start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
         pages.map(move |page| start.max(page * PAGE_TOKENS)..end.min((page + 1) * PAGE_TOKENS))
+    }
+}
+
+/// The memory for a sequence that runs outside an engine.
+pub struct Pages {
+    pub by_group: Vec<Vec<Option<PageId>>>,
+    pub state: Option<PageId>,
+}
+
+impl Pages {
+    pub fn span<'a>(&'a self, tokens: &'a [u32], position: usize, outputs: usize) -> Span<'a> {
+        Span { tokens, position, pages: &self.by_group, state: self.state, outputs, drafted: 0 }
     }
 }
 

@@ -1,4 +1,5 @@
-//! The memory behind the KV cache. Which sequence holds which page is the engine's business.
+//! The memory behind the KV cache and the recurrent states. Which sequence holds which page is the
+//! engine's business.
 
 use std::ops::Range;
 
@@ -7,6 +8,8 @@ use citric_kernels::Isa;
 use citric_kernels::attention::{CacheType, HeadLayout};
 use citric_pool::HugeBuffer;
 
+use crate::batch::{PageId, Pages};
+use crate::recurrent::StateLayout;
 use crate::{Error, PAGE_TOKENS};
 
 /// Pages come from slabs of about this size, which become resident as they are written.
@@ -14,6 +17,10 @@ const SLAB_BYTES: usize = 64 << 20;
 
 /// Released pages that stay resident in each group, since they are often wanted again at once.
 const SPARE_PAGES: usize = 8;
+const SPARE_STATES: usize = 1;
+
+/// The engine counts a sequence's positions by its pages, even if no layer attends.
+const LEAST_PAGE_BYTES: usize = 64;
 
 /// The layers that have one window. A page of a group holds 32 positions of all its layers.
 #[derive(Clone, Copy, Debug)]
@@ -22,21 +29,18 @@ pub struct CacheGroup {
     pub page_bytes: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct PageId(pub u32);
-
-/// Where a layer's keys and values lie in a page.
+/// Where a layer's keys and values lie in a page, or its part of a recurrent state.
 #[derive(Clone, Copy)]
 pub struct LayerCache {
     pub group: usize,
-    pub layout: HeadLayout,
+    pub head_bytes: usize,
     offset: usize,
-    kv_heads: usize,
+    heads: usize,
 }
 
 impl LayerCache {
     fn bytes(&self) -> Range<usize> {
-        self.offset..self.offset + self.kv_heads * self.layout.page_bytes()
+        self.offset..self.offset + self.heads * self.head_bytes
     }
 }
 
@@ -58,7 +62,10 @@ impl Store {
 }
 
 pub struct Cache {
+    isa: Isa,
+    cache_type: CacheType,
     groups: Vec<CacheGroup>,
+    /// One for each group, and then one of recurrent states if the model has them.
     stores: Vec<Store>,
     layers: Vec<LayerCache>,
 }
@@ -69,12 +76,12 @@ impl Cache {
     }
 
     /// For sequences that pass through each layer once and whole. A layer writes over an earlier
-    /// one's keys and values, unless another is yet to read them.
+    /// one's keys and values or state, unless another is yet to read them.
     pub fn rolling(config: &Config, isa: Isa) -> Self {
         let size = |index: usize| {
-            let LayerConfig { window, kv_heads, head_dim, .. } = config.layers[index];
+            let LayerConfig { window, kv_heads, head_dim, delta_net, .. } = config.layers[index];
             let is_read = config.layers.iter().any(|layer| layer.kv_source == Some(index));
-            (!is_read).then_some((window, kv_heads, head_dim))
+            (!is_read).then_some((window, kv_heads, head_dim, delta_net))
         };
         let earlier =
             |index| (0..index).find(|&other| size(other).is_some() && size(other) == size(index));
@@ -88,28 +95,36 @@ impl Cache {
         cache_type: CacheType,
         reuse: impl Fn(usize) -> Option<usize>,
     ) -> Self {
-        let (mut groups, mut layers) = (Vec::<CacheGroup>::new(), Vec::new());
+        let mut windows = Vec::new();
+        for layer in config.layers.iter().filter(|layer| layer.delta_net.is_none()) {
+            if !windows.contains(&layer.window) {
+                windows.push(layer.window);
+            }
+        }
+        windows.resize(windows.len().max(1), None);
+
+        let (mut sizes, mut layers) = (vec![0; windows.len() + 1], Vec::new());
         for (index, layer) in config.layers.iter().enumerate() {
             if let Some(source) = layer.kv_source.or_else(|| reuse(index)) {
                 layers.push(layers[source]);
                 continue;
             }
-            let group =
-                groups.iter().position(|group| group.window == layer.window).unwrap_or_else(|| {
-                    groups.push(CacheGroup { window: layer.window, page_bytes: 0 });
-                    groups.len() - 1
-                });
-            let layout = HeadLayout { isa, cache_type, head_dim: layer.head_dim };
-            let place = LayerCache {
-                group,
-                layout,
-                offset: groups[group].page_bytes,
-                kv_heads: layer.kv_heads,
+            let (group, heads, head_bytes) = match layer.delta_net {
+                Some(net) => (windows.len(), net.key_heads, StateLayout::new(isa, net).bytes()),
+                None => (
+                    windows.iter().take_while(|&&window| window != layer.window).count(),
+                    layer.kv_heads,
+                    HeadLayout { isa, cache_type, head_dim: layer.head_dim }.page_bytes(),
+                ),
             };
-            groups[group].page_bytes = place.bytes().end;
+            let place = LayerCache { group, head_bytes, offset: sizes[group], heads };
+            sizes[group] = place.bytes().end;
             layers.push(place);
         }
-        let store = |&CacheGroup { page_bytes, .. }: &CacheGroup| Store {
+        sizes[0] = sizes[0].max(LEAST_PAGE_BYTES);
+        sizes.pop_if(|state_bytes| *state_bytes == 0);
+
+        let store = |&page_bytes: &usize| Store {
             page_bytes,
             slab_pages: SLAB_BYTES.div_ceil(page_bytes),
             slabs: Vec::new(),
@@ -117,11 +132,22 @@ impl Cache {
             spare: Vec::new(),
             discarded: Vec::new(),
         };
-        Self { stores: groups.iter().map(store).collect(), groups, layers }
+        let groups = windows.into_iter().zip(&sizes);
+        let groups =
+            groups.map(|(window, &page_bytes)| CacheGroup { window, page_bytes }).collect();
+        Self { isa, cache_type, groups, stores: sizes.iter().map(store).collect(), layers }
     }
 
     pub fn groups(&self) -> &[CacheGroup] {
         &self.groups
+    }
+
+    pub fn state_bytes(&self) -> usize {
+        self.stores.get(self.groups.len()).map_or(0, |store| store.page_bytes)
+    }
+
+    pub fn head_layout(&self, head_dim: usize) -> HeadLayout {
+        HeadLayout { isa: self.isa, cache_type: self.cache_type, head_dim }
     }
 
     pub fn layer(&self, layer: usize) -> LayerCache {
@@ -140,20 +166,31 @@ impl Cache {
         Ok(PageId(store.used as u32 - 1))
     }
 
-    /// Pages for a whole sequence, as [`crate::Span::pages`].
-    pub fn allocate_for(&mut self, tokens: usize) -> Result<Vec<Vec<Option<PageId>>>, Error> {
+    /// All that a sequence needs.
+    pub fn allocate_for(&mut self, tokens: usize) -> Result<Pages, Error> {
         let groups = self.groups.len();
+        let state = (self.state_bytes() > 0).then(|| self.allocate(groups)).transpose()?;
         let pages = |group| {
             (0..tokens.div_ceil(PAGE_TOKENS)).map(|_| self.allocate(group).map(Some)).collect()
         };
-        (0..groups).map(pages).collect()
+        Ok(Pages { by_group: (0..groups).map(pages).collect::<Result<_, _>>()?, state })
+    }
+
+    pub fn copy_state(&mut self, from: PageId, to: PageId) {
+        let store = &mut self.stores[self.groups.len()];
+        let ((from_slab, from), (to_slab, to)) = (store.locate(from), store.locate(to));
+        match store.slabs.get_disjoint_mut([from_slab, to_slab]) {
+            Ok([source, target]) => target[to].copy_from_slice(&source[from]),
+            Err(_) => store.slabs[to_slab].copy_within(from, to.start),
+        }
     }
 
     pub fn release(&mut self, group: usize, page: PageId) {
         // A lone group can only reuse its own pages, so it never outgrows the budget by keeping them.
         let lone = self.stores.len() == 1;
+        let most = if group < self.groups.len() { SPARE_PAGES } else { SPARE_STATES };
         let store = &mut self.stores[group];
-        if lone || store.spare.len() < SPARE_PAGES {
+        if lone || store.spare.len() < most {
             store.spare.push(page);
         } else {
             let (slab, bytes) = store.locate(page);
@@ -177,7 +214,7 @@ impl Cache {
 
     /// One KV head's part of a page.
     pub fn head(&self, layer: LayerCache, page: PageId, head: usize) -> &[u8] {
-        let (store, len) = (&self.stores[layer.group], layer.layout.page_bytes());
+        let (store, len) = (&self.stores[layer.group], layer.head_bytes);
         let (slab, bytes) = store.locate(page);
         &store.slabs[slab][bytes][layer.offset + head * len..][..len]
     }

@@ -10,7 +10,7 @@ use citric_pool::{HugeBuffer, Team};
 use fastrand::Rng;
 use serde::Serialize;
 
-use crate::linear::{Rounded, Workspace, matrix};
+use crate::linear::{InputForm, Rounded, Workspace, matrix};
 use crate::rows::Rows;
 use crate::{Error, Options};
 
@@ -56,11 +56,11 @@ fn check(
 
     let rng = &mut Rng::with_seed(0);
     let x: Vec<f32> = (0..tensor.cols()).map(|_| rng.f32() + rng.f32() + rng.f32() - 1.5).collect();
-    let mut rounded = Rounded::new(options.isa, rounding, team.threads());
-    let map = tensor.input_map().map(|map| &**map);
+    let mut rounded = Rounded::new(options.isa, team.threads());
+    let form = InputForm::new(Some(format), tensor.input_map(), rounding);
     let mut rows = Rows::default();
     rows.reshape(1, x.len()).values().copy_from_slice(&x);
-    let inputs = rounded.fill(team, rows.all(), map, |_| ());
+    let inputs = rounded.fill(team, rows.all(), &form, |_| ());
     let (exact, rounded): (Vec<f64>, _) =
         (x.into_iter().map(f64::from).collect(), inputs.values(0));
 

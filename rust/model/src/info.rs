@@ -1,6 +1,6 @@
 //! The facts that a model reports about itself.
 
-use citric_checkpoint::{Checkpoint, Config};
+use citric_checkpoint::Checkpoint;
 use citric_kernels::attention::CacheType;
 use serde::Serialize;
 
@@ -53,7 +53,7 @@ impl Info {
         sizes: Sizes,
         head: Verdict,
     ) -> Result<Self, Error> {
-        let config = checkpoint.config();
+        let (config, matrices) = (checkpoint.config(), checkpoint.matrices());
         let summary = citric_pack::summarize(checkpoint, options.weights, options.isa)?;
         let (sketch_bytes, head_bytes_read) = match head.sketch {
             true => {
@@ -80,16 +80,7 @@ impl Info {
             bytes_per_token: (sizes.matrices + head_bytes_read) as u64,
             weight_bytes: (sizes.matrices + sizes.head + sketch_bytes) as u64,
             parameters: summary.parameters,
-            matrix_weights: matrix_weights(config) as u64,
+            matrix_weights: matrices.iter().map(|(_, it)| (it.rows() * it.cols()) as u64).sum(),
         })
     }
-}
-
-fn matrix_weights(config: &Config) -> usize {
-    let per_layer_rows = 3 * config.per_layer_input_size.unwrap_or(0);
-    let rows = config.layers.iter().map(|layer| {
-        let kv_heads = if layer.kv_source.is_some() { 0 } else { layer.kv_heads };
-        2 * (layer.heads + kv_heads) * layer.head_dim + 3 * layer.mlp_size + per_layer_rows
-    });
-    rows.sum::<usize>() * config.hidden_size
 }

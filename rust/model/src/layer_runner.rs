@@ -13,15 +13,15 @@ use citric_kernels::matrix::STRIP;
 use citric_pack::Progress;
 use citric_pool::Team;
 
-use crate::batch::Batch;
+use crate::batch::{Batch, Pages};
 use crate::cache::Cache;
-use crate::linear::{Input, Products, Rounded, joint_width};
+use crate::linear::{Input, InputForm, Products, Rounded, joint_width};
 use crate::ops::Ops;
 use crate::options::reference_rounding;
 use crate::profile::Profile;
 use crate::rows::Rows;
 use crate::transformer::{Pass, State, Transformer};
-use crate::{Error, Options, PageId, Span, load};
+use crate::{Error, Options, load};
 
 type Named = (Role, Tensor);
 
@@ -54,6 +54,7 @@ pub type Multiply<'a> = dyn Fn(&mut Product) -> ControlFlow<()> + Sync + 'a;
 pub struct LayerRunner {
     transformer: Transformer<Named>,
     isa: Isa,
+    input_form: InputForm,
     rounded: Rounded,
     gates_and_ups: Rows,
 }
@@ -68,7 +69,7 @@ pub struct Stream {
 
 struct Window {
     tokens: Vec<u32>,
-    pages: Vec<Vec<Option<PageId>>>,
+    pages: Pages,
 }
 
 impl Stream {
@@ -79,12 +80,7 @@ impl Stream {
 }
 
 fn batch(windows: &[Window]) -> Batch<'_> {
-    Batch::new(windows.iter().map(|Window { tokens, pages }| Span {
-        tokens,
-        position: 0,
-        pages,
-        outputs: tokens.len(),
-    }))
+    Batch::new(windows.iter().map(|Window { tokens, pages }| pages.span(tokens, 0, tokens.len())))
 }
 
 impl LayerRunner {
@@ -100,7 +96,8 @@ impl LayerRunner {
         Ok(Self {
             transformer: Transformer::new(config, weights, isa, team.threads()),
             isa,
-            rounded: Rounded::new(isa, reference_rounding(config), team.threads()),
+            input_form: InputForm::new(None, None, reference_rounding(config)),
+            rounded: Rounded::new(isa, team.threads()),
             gates_and_ups: Rows::default(),
         })
     }
@@ -167,8 +164,8 @@ impl LayerRunner {
         multiply: &Multiply,
         work: impl FnOnce(&mut Transformer<Named>, &mut Pass<Delegate>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let Self { transformer, rounded, gates_and_ups, .. } = self;
-        let products = &mut Delegate { multiply, rounded, gates_and_ups };
+        let Self { transformer, input_form, rounded, gates_and_ups, .. } = self;
+        let products = &mut Delegate { multiply, input_form, rounded, gates_and_ups };
         work(transformer, &mut Pass { team, products, profile: &Profile::default() })
     }
 }
@@ -176,6 +173,7 @@ impl LayerRunner {
 /// Hands each product to the caller.
 struct Delegate<'a> {
     multiply: &'a Multiply<'a>,
+    input_form: &'a InputForm,
     rounded: &'a mut Rounded,
     gates_and_ups: &'a mut Rows,
 }
@@ -190,7 +188,7 @@ impl Products<Named> for Delegate<'_> {
         linears: &[&Linear<Named>],
         out: &mut Rows,
     ) -> Result<(), Error> {
-        input.round(ops, None, self.rounded);
+        input.round(ops, self.input_form, self.rounded);
         let width = joint_width(linears.iter().map(|linear| linear.weight.1.rows()));
         let matrices = linears.iter().map(|linear| linear.weight.clone()).collect();
         let mut product = Product { matrices, ..Product::default() };

@@ -18,6 +18,7 @@ mod load;
 mod ops;
 mod options;
 mod profile;
+mod recurrent;
 mod rows;
 mod transformer;
 
@@ -26,12 +27,13 @@ use std::time::Duration;
 pub use citric_checkpoint::Config;
 pub use citric_kernels::Isa;
 pub use citric_kernels::attention::PAGE_TOKENS;
+pub use citric_kernels::delta::MAX_PENDING;
 use citric_pack::Blob;
 pub use citric_pack::{Precision, Progress};
 use citric_pool::Team;
 
-pub use batch::Span;
-pub use cache::{CacheGroup, PageId};
+pub use batch::{PageId, Span};
+pub use cache::CacheGroup;
 pub use check::{MatrixCheck, check_matrices};
 pub use error::Error;
 pub use head::{Candidate, Costs, Rescorer};
@@ -67,7 +69,17 @@ impl Model {
         self.state.cache.groups()
     }
 
-    /// A page of arbitrary contents.
+    /// The bytes of a sequence's recurrent state, or 0 if no layer has one.
+    pub fn state_bytes(&self) -> usize {
+        self.state.cache.state_bytes()
+    }
+
+    /// Makes `to` a recurrent state that can go on from where `from` can.
+    pub fn copy_state(&mut self, from: PageId, to: PageId) {
+        self.state.cache.copy_state(from, to);
+    }
+
+    /// A page of arbitrary contents. Those of the group after the last are recurrent states.
     pub fn allocate_page(&mut self, group: usize) -> Result<PageId, Error> {
         self.state.cache.allocate(group)
     }

@@ -12,6 +12,9 @@ use crate::Error;
 /// Below this many tokens, the later stages cost as much as the sketch saves.
 const SMALLEST_SKETCHED_VOCAB: usize = 16_384;
 
+/// A scan reads over a bit for each weight. A head with fewer than this many is as quick to read whole.
+const LEAST_SKETCHED_BITS: usize = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HeadChoice {
     Auto,
@@ -83,6 +86,7 @@ impl Options<'_> {
         &self,
         config: &Config,
         width: usize,
+        head_bytes: usize,
     ) -> Result<Option<&'static str>, Error> {
         let obstacle = if self.is_reference() {
             Some("the reference mode rounds nothing")
@@ -94,6 +98,12 @@ impl Options<'_> {
             (HeadChoice::Sketch, Some(obstacle)) => Err(Error::NoSketch(obstacle)),
             (HeadChoice::Auto, None) if config.vocab_size < SMALLEST_SKETCHED_VOCAB => {
                 Ok(Some("the vocabulary is too small to gain from a sketch"))
+            }
+            (HeadChoice::Auto, None)
+                if self.sketch_candidates.is_none()
+                    && 8 * head_bytes < LEAST_SKETCHED_BITS * config.vocab_size * width =>
+            {
+                Ok(Some("the head has too few bits to gain from a sketch"))
             }
             _ => Ok(obstacle),
         }

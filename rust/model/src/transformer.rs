@@ -7,6 +7,7 @@ use citric_pool::Team;
 use crate::batch::{Batch, Span};
 use crate::cache::Cache;
 use crate::layers::attention::{self, Attention, AttentionLayer};
+use crate::layers::delta_net::{self, DeltaNet};
 use crate::layers::per_layer::LayerInputs;
 use crate::layers::{Scratch, mlp};
 use crate::linear::Products;
@@ -20,6 +21,7 @@ pub struct Transformer<M> {
     pub weights: Weights<M>,
     math: Math,
     attention: Attention,
+    delta_net: DeltaNet,
     scratch: Scratch,
 }
 
@@ -51,6 +53,7 @@ impl<M: Sync> Transformer<M> {
             weights,
             math: Math::new(config, isa, threads),
             attention: Attention::new(config, threads),
+            delta_net: DeltaNet::new(threads),
             scratch: Scratch::default(),
         }
     }
@@ -106,7 +109,7 @@ impl<M: Sync> Transformer<M> {
         batch: &mut Batch,
         index: usize,
     ) -> Result<(), P::Error> {
-        let Self { config, weights, math, attention, scratch } = self;
+        let Self { config, weights, math, attention, delta_net, scratch } = self;
         let (layer, ops) = (&weights.layers[index], Ops { team, math, profile });
 
         match &layer.mixer {
@@ -123,6 +126,11 @@ impl<M: Sync> Transformer<M> {
                 }
                 attention.attend(ops, layer, batch, cache, &mut scratch.inner);
                 attention::add_output(ops, *products, weights, x, scratch)?;
+            }
+            Mixer::DeltaNet(weights) => {
+                delta_net.project(ops, *products, weights, x)?;
+                delta_net.recur(ops, (index, weights), batch, cache, &mut scratch.inner);
+                delta_net::add_output(ops, *products, weights, x, scratch)?;
             }
         }
         match &layer.ffn {
@@ -143,7 +151,7 @@ impl<M: Sync> Transformer<M> {
     }
 }
 
-/// Whether no later layer has keys and values of its own.
+/// Whether no later layer has keys and values of its own, or a state.
 fn is_last_to_cache(config: &Config, layer: usize) -> bool {
     config.layers.iter().rposition(|layer| layer.kv_source.is_none()) == Some(layer)
 }

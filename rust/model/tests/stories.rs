@@ -14,7 +14,10 @@ fn predictions(model: &mut Model, team: &Team, tokens: &[u32]) -> Vec<u32> {
     let (prompt, rest) = tokens.split_at(tokens.len() / 2);
     for tokens in [prompt].into_iter().chain(rest.chunks(1)) {
         let (position, outputs) = (best.len(), tokens.len());
-        model.forward(team, &[Span { tokens, position, pages: &pages, outputs }]);
+        model.forward(
+            team,
+            &[Span { tokens, position, pages: &pages, state: None, outputs, drafted: 0 }],
+        );
         for logits in model.logits(team, &Vec::from_iter(0..outputs)).unwrap().chunks(vocab) {
             best.push((0..vocab).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32);
         }

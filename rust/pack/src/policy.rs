@@ -76,6 +76,8 @@ impl Policy {
             Role::PerLayerInputs => self.has_sensitive_outputs,
             Role::Layer { projection, .. } => match projection {
                 Down | PerLayerOutput => self.has_sensitive_outputs,
+                DeltaBeta | DeltaAlpha => true,
+                DeltaQkv | DeltaGate | DeltaOutput => false,
                 Query | Key | Value | Output | Gate | Up | PerLayerGate => false,
             },
         }

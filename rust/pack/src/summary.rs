@@ -52,7 +52,7 @@ pub fn summarize(checkpoint: &Checkpoint, precision: Precision, isa: Isa) -> Res
         Some(ternary_form.filter(|_| may_be_ternary).unwrap_or(target))
     };
     let layout_of = |role: Role, tensor: &Tensor| {
-        let format = packed_form(role, tensor).map_or(tensor.format(), Form::format);
+        let format = packed_form(role, tensor).map_or(tensor.likely_format(), Form::format);
         layout(tensor, format.filter(|_| precision != Precision::F32), isa)
     };
 
@@ -128,7 +128,8 @@ impl Types {
 
 fn describe(format: Format) -> &'static str {
     match format {
-        Format::Ternary { .. } | Format::Qtea { .. } => "ternary",
+        Format::Binary => "1 bit",
+        Format::Ternary { .. } | Format::Ternary128 | Format::Qtea { .. } => "ternary",
         Format::Q4 | Format::Q4Affine => "4 bits",
         Format::Q5 | Format::Q5Affine => "5 bits",
         Format::Q6 => "6 bits",

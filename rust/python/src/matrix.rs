@@ -37,8 +37,8 @@ impl Matrix {
     }
 
     #[getter]
-    fn serves_per_layer_inputs(&self) -> bool {
-        self.role.is_some_and(Role::serves_per_layer_inputs)
+    fn is_auxiliary(&self) -> bool {
+        self.role.is_some_and(Role::is_auxiliary)
     }
 
     #[getter]

@@ -14,8 +14,8 @@ use crate::tensor::encoding::Encoding;
 use crate::tensor::form::Form;
 use crate::tensor::interleave;
 use crate::{
-    Attention, Config, Error, Ffn, KeyValue, Layer, LayerConfig, Linear, Mixer, Mlp, Norm,
-    PerLayerGate, PerLayerInputs, Result, Tensor, Weights,
+    Attention, Config, DeltaNet, DeltaNetConfig, Error, Ffn, KeyValue, Layer, LayerConfig, Linear,
+    Mixer, Mlp, Norm, PerLayerGate, PerLayerInputs, Result, Tensor, Weights,
 };
 
 /// The weights, and how many numbers they hold. A tied head counts once.
@@ -92,7 +92,10 @@ impl Binder<'_> {
         let per_layer_size = self.config.per_layer_input_size;
         let scalar = format!("{prefix}{}", names.scalar);
         Ok(Layer {
-            mixer: Mixer::Attention(self.attention(prefix, layer)?),
+            mixer: match layer.delta_net {
+                Some(sizes) => Mixer::DeltaNet(self.delta_net(prefix, sizes)?),
+                None => Mixer::Attention(self.attention(prefix, layer)?),
+            },
             ffn: Ffn::Mlp(self.mlp(prefix, layer.mlp_size)?),
             per_layer: per_layer_size.map(|size| self.per_layer_gate(prefix, size)).transpose()?,
             scalar: features.layer_scalar.then(|| self.scalar(&scalar)).transpose()?,
@@ -101,9 +104,9 @@ impl Binder<'_> {
 
     fn attention(&mut self, prefix: &str, layer: &LayerConfig) -> Result<Attention<Tensor>> {
         let Layout { names, features, interleaved, .. } = self.layout;
-        let LayerConfig { heads, kv_heads, head_dim, kv_source, .. } = *layer;
-        let (hidden, queries, keys) =
-            (self.config.hidden_size, heads * head_dim, kv_heads * head_dim);
+        let LayerConfig { heads, head_dim, kv_source, .. } = *layer;
+        let (hidden, attended) = (self.config.hidden_size, heads * head_dim);
+        let [queries, keys, _] = layer.attention_rows(self.config.attention_gate);
         let name = |name: &str| format!("{prefix}{name}");
         let rotary = interleaved.then_some(head_dim);
 
@@ -125,10 +128,14 @@ impl Binder<'_> {
             query: self.linear(&name(names.query), [queries, hidden], features.qkv_bias, rotary)?,
             query_norm: self.norm_if(features.head_norms, &name(names.query_norm), head_dim)?,
             key_value,
-            sub_norm: self.norm_if(features.sub_norms, &name(names.attention_sub_norm), queries)?,
+            sub_norm: self.norm_if(
+                features.sub_norms,
+                &name(names.attention_sub_norm),
+                attended,
+            )?,
             output: self.linear(
                 &name(names.output),
-                [hidden, queries],
+                [hidden, attended],
                 features.output_bias,
                 None,
             )?,
@@ -138,6 +145,51 @@ impl Binder<'_> {
                 hidden,
             )?,
         })
+    }
+
+    fn delta_net(&mut self, prefix: &str, sizes: DeltaNetConfig) -> Result<DeltaNet<Tensor>> {
+        let (names, layout) = (&self.layout.names.delta_net, self.layout.delta_net);
+        let (hidden, heads, values) =
+            (self.config.hidden_size, sizes.value_heads, sizes.value_width());
+        let name = |name: &str| format!("{prefix}{name}");
+
+        let stored_rates = self.vector(&name(names.decay_rate), heads)?.into_iter();
+        let rate = |stored: f32| if layout.log_rates { stored.exp() } else { -stored };
+        let alpha = self.linear(&name(names.alpha), [heads, hidden], false, None)?;
+        let output = self.linear(&name(names.output), [hidden, values], false, None)?;
+        let is_rotated = output.weight.input_map().is_some();
+        Ok(DeltaNet {
+            sizes,
+            norm: self.norm(&name(self.layout.names.attention_norm), hidden)?,
+            qkv: self.linear(&name(names.qkv), [sizes.channels(), hidden], false, None)?,
+            convolution: self.convolution(
+                &name(names.convolution),
+                sizes.channels(),
+                sizes.taps,
+            )?,
+            beta: self.linear(&name(names.beta), [heads, hidden], false, None)?,
+            alpha: Linear { bias: Some(self.vector(&name(names.alpha_bias), heads)?), ..alpha },
+            decay_rates: stored_rates.map(rate).collect(),
+            // Unlike the family's other norms, this one is stored whole.
+            head_norm: self
+                .vector(&format!("{}.weight", name(names.head_norm)), sizes.value_dim)?,
+            gate: self.linear(&name(names.gate), [values, hidden], false, None)?,
+            order: layout.order,
+            output,
+            output_order: if is_rotated { layout.rotated_order } else { layout.order },
+        })
+    }
+
+    /// Files have each channel's taps together. The result has each tap's channels together.
+    fn convolution(&mut self, stem: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {
+        let (name, len) = (format!("{stem}.weight"), channels * taps);
+        if let Some(Entry { shape, .. }) = self.entries.get_mut(&name)
+            && (*shape == [channels, 1, taps] || *shape == [channels, taps])
+        {
+            *shape = vec![len];
+        }
+        let stored = self.vector(&name, len)?;
+        Ok((0..len).map(|index| stored[index % channels * taps + index / channels]).collect())
     }
 
     fn mlp(&mut self, prefix: &str, size: usize) -> Result<Mlp<Tensor>> {

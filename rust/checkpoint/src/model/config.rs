@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use super::rope::Rope;
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Config {
     /// The family's name, for people: nothing branches on it.
@@ -11,8 +13,7 @@ pub struct Config {
     /// The most positions that the model was made for.
     pub context: usize,
     pub layers: Vec<LayerConfig>,
-    /// Tables of inverse frequencies, `head_dim / 2` in each, with all scaling applied.
-    pub ropes: Vec<Vec<f32>>,
+    pub ropes: Vec<Rope>,
     pub norm_eps: f32,
     /// Multiplies a token's row of the embedding table.
     pub embedding_scale: f32,
@@ -25,6 +26,8 @@ pub struct Config {
     pub activation: Activation,
     /// Whether each value head passes through a norm that has no weight.
     pub value_norm: bool,
+    /// Whether each query head is followed by as many rows that gate its result.
+    pub attention_gate: bool,
     pub logit_softcap: Option<f32>,
     /// Width of the embedding that each layer gets of its own.
     pub per_layer_input_size: Option<usize>,
@@ -47,6 +50,43 @@ pub struct LayerConfig {
     pub rope: Option<usize>,
     /// The earlier layer whose keys and values this one reads, having none of its own.
     pub kv_source: Option<usize>,
+    /// Takes the place of attention. Of the other fields only `mlp_size` then counts.
+    pub delta_net: Option<DeltaNetConfig>,
+}
+
+impl LayerConfig {
+    /// The rows of the query, key and value projections.
+    pub fn attention_rows(&self, has_gate: bool) -> [usize; 3] {
+        let queries = self.heads * (1 + usize::from(has_gate));
+        [queries, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_dim)
+    }
+}
+
+/// The sizes of a Gated DeltaNet layer. Each key head has a query, and serves several value heads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct DeltaNetConfig {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// The positions that the convolution sees, its own included.
+    pub taps: usize,
+}
+
+impl DeltaNetConfig {
+    /// Value heads for each key head.
+    pub fn group(&self) -> usize {
+        self.value_heads / self.key_heads
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    /// All queries, keys and values.
+    pub fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_dim + self.value_width()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -5,6 +5,7 @@
 use super::config::{Activation, Config, LayerConfig};
 use super::layout::Features;
 use super::names::Names;
+use super::rope::Rope;
 use crate::{Error, Result};
 
 pub struct Family {
@@ -14,6 +15,11 @@ pub struct Family {
     pub windows: Windows,
     /// Whether every so many layers leaves queries and keys unrotated, and how many that is.
     pub no_rope_period: Option<usize>,
+    /// Whether RoPE may turn only the start of each head.
+    pub partial_rope: bool,
+    /// Whether the layers are Gated DeltaNet but for every so many, and how many that is.
+    pub attention_period: Option<usize>,
+    pub attention_gate: bool,
     /// Whether embeddings are multiplied by the root of their width.
     pub scaled_embedding: bool,
     /// Whether value heads pass through a norm, and scores go unscaled.
@@ -48,6 +54,9 @@ pub struct Hf {
 pub struct Gguf {
     /// The values of `general.architecture`. Empty if its files go by another family's.
     pub architectures: &'static [&'static str],
+    pub names: Names,
+    /// Whether its matrices may be stored rotated, as Ternary Bonsai 2's are.
+    pub rotations: bool,
     /// Whether the converter reorders the rows of Q and K, to put RoPE's pairs side by side.
     pub interleaved: bool,
     /// For files that name no activation.
@@ -88,6 +97,9 @@ const LLAMA: Family = Family {
     features: Features::NONE,
     windows: Windows::Never,
     no_rope_period: None,
+    partial_rope: false,
+    attention_period: None,
+    attention_gate: false,
     scaled_embedding: false,
     normed_attention: false,
     multipliers: false,
@@ -103,6 +115,8 @@ const LLAMA: Family = Family {
     },
     gguf: Gguf {
         architectures: &["llama"],
+        names: Names::GGUF,
+        rotations: false,
         interleaved: true,
         activation: Activation::Silu,
         rope_theta: 1e4,
@@ -195,6 +209,31 @@ static FAMILIES: &[Family] = &[
             ..LLAMA.hf
         },
         gguf: Gguf { architectures: &["qwen3"], interleaved: false, ..LLAMA.gguf },
+        ..LLAMA
+    },
+    Family {
+        name: "qwen3_5",
+        features: Features { head_norms: true, ..Features::NONE },
+        partial_rope: true,
+        attention_period: Some(4),
+        attention_gate: true,
+        hf: Hf {
+            model_types: &["qwen3_5", "qwen3_5_text"],
+            norm_offset: 1.0,
+            defaults: r#"{"vocab_size": 248320, "max_position_embeddings": 32768, "head_dim": 256,
+                "num_key_value_heads": 4, "partial_rotary_factor": 0.25,
+                "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+                "linear_value_head_dim": 128, "linear_num_key_heads": 16,
+                "linear_num_value_heads": 32}"#,
+            ..LLAMA.hf
+        },
+        gguf: Gguf {
+            architectures: &["qwen35"],
+            names: Names { mlp_norm: "post_attention_norm", ..Names::GGUF },
+            rotations: true,
+            interleaved: false,
+            ..LLAMA.gguf
+        },
         ..LLAMA
     },
     Family {
@@ -321,6 +360,7 @@ impl Family {
             logit_scale: 1.0,
             activation: Activation::Silu,
             value_norm: self.normed_attention,
+            attention_gate: self.attention_gate,
             logit_softcap: None,
             per_layer_input_size: None,
             token_rounding: None,
@@ -337,5 +377,5 @@ pub struct Sizes {
     pub hidden_size: usize,
     pub context: usize,
     pub layers: Vec<LayerConfig>,
-    pub ropes: Vec<Vec<f32>>,
+    pub ropes: Vec<Rope>,
 }

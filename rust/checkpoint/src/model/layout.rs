@@ -1,6 +1,7 @@
 //! Which tensors a model has, what its file calls them, and how it stores them.
 
 use super::names::Names;
+use super::weights::HeadOrder;
 
 /// What only some models have.
 #[derive(Clone, Copy, Debug)]
@@ -59,4 +60,19 @@ pub struct Layout {
     pub norm_offset: f32,
     /// Whether Q and K have RoPE's pairs side by side.
     pub interleaved: bool,
+    pub delta_net: DeltaNetLayout,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaNetLayout {
+    /// Whether a rate of decay `r` is stored as `ln r`. Otherwise it is stored as `-r`.
+    pub log_rates: bool,
+    pub order: HeadOrder,
+    /// Of the columns of an output projection that is stored rotated.
+    pub rotated_order: HeadOrder,
+}
+
+impl DeltaNetLayout {
+    pub const HF: Self =
+        Self { log_rates: true, order: HeadOrder::Grouped, rotated_order: HeadOrder::Grouped };
 }

@@ -19,6 +19,7 @@ pub struct Names {
     pub attention_sub_norm: &'static str,
     pub output: &'static str,
     pub post_attention_norm: &'static str,
+    pub delta_net: DeltaNetNames,
     pub mlp_norm: &'static str,
     pub gate: &'static str,
     pub up: &'static str,
@@ -30,6 +31,20 @@ pub struct Names {
     pub per_layer_norm: &'static str,
     /// In full.
     pub scalar: &'static str,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaNetNames {
+    pub qkv: &'static str,
+    pub gate: &'static str,
+    pub beta: &'static str,
+    pub alpha: &'static str,
+    pub convolution: &'static str,
+    /// In full, as is the next.
+    pub decay_rate: &'static str,
+    pub alpha_bias: &'static str,
+    pub head_norm: &'static str,
+    pub output: &'static str,
 }
 
 impl Names {
@@ -50,6 +65,17 @@ impl Names {
         attention_sub_norm: "self_attn.attn_sub_norm",
         output: "self_attn.o_proj",
         post_attention_norm: "post_attention_layernorm",
+        delta_net: DeltaNetNames {
+            qkv: "linear_attn.in_proj_qkv",
+            gate: "linear_attn.in_proj_z",
+            beta: "linear_attn.in_proj_b",
+            alpha: "linear_attn.in_proj_a",
+            convolution: "linear_attn.conv1d",
+            decay_rate: "linear_attn.A_log",
+            alpha_bias: "linear_attn.dt_bias",
+            head_norm: "linear_attn.norm",
+            output: "linear_attn.out_proj",
+        },
         mlp_norm: "post_attention_layernorm",
         gate: "mlp.gate_proj",
         up: "mlp.up_proj",
@@ -79,6 +105,17 @@ impl Names {
         attention_sub_norm: "attn_sub_norm",
         output: "attn_output",
         post_attention_norm: "post_attention_norm",
+        delta_net: DeltaNetNames {
+            qkv: "attn_qkv",
+            gate: "attn_gate",
+            beta: "ssm_beta",
+            alpha: "ssm_alpha",
+            convolution: "ssm_conv1d",
+            decay_rate: "ssm_a",
+            alpha_bias: "ssm_dt.bias",
+            head_norm: "ssm_norm",
+            output: "ssm_out",
+        },
         mlp_norm: "ffn_norm",
         gate: "ffn_gate",
         up: "ffn_up",

@@ -21,6 +21,11 @@ pub enum Projection {
     Key,
     Value,
     Output,
+    DeltaQkv,
+    DeltaGate,
+    DeltaBeta,
+    DeltaAlpha,
+    DeltaOutput,
     Gate,
     Up,
     Down,
@@ -44,17 +49,21 @@ impl Role {
         }
     }
 
-    /// Whether the matrix makes the layers' own inputs, or mixes one into the residual stream.
-    pub fn serves_per_layer_inputs(self) -> bool {
-        use Projection::{PerLayerGate, PerLayerOutput};
+    /// Whether it is one of the small matrices that steer a layer, which conversion keeps at 8
+    /// bits: those of the layers' own inputs, and of a recurrence's gates.
+    pub fn is_auxiliary(self) -> bool {
+        use Projection::{DeltaAlpha, DeltaBeta, PerLayerGate, PerLayerOutput};
         self == Self::PerLayerInputs
-            || matches!(self.projection(), Some(PerLayerGate | PerLayerOutput))
+            || matches!(
+                self.projection(),
+                Some(PerLayerGate | PerLayerOutput | DeltaBeta | DeltaAlpha)
+            )
     }
 
     /// Whether its results are added to the residual stream.
     pub fn writes_residual(self) -> bool {
-        use Projection::{Down, Output, PerLayerOutput};
-        matches!(self.projection(), Some(Output | Down | PerLayerOutput))
+        use Projection::{DeltaOutput, Down, Output, PerLayerOutput};
+        matches!(self.projection(), Some(Output | DeltaOutput | Down | PerLayerOutput))
     }
 }
 
@@ -75,6 +84,11 @@ impl Projection {
             Self::Key => "key",
             Self::Value => "value",
             Self::Output => "output",
+            Self::DeltaQkv => "delta.qkv",
+            Self::DeltaGate => "delta.gate",
+            Self::DeltaBeta => "delta.beta",
+            Self::DeltaAlpha => "delta.alpha",
+            Self::DeltaOutput => "delta.output",
             Self::Gate => "gate",
             Self::Up => "up",
             Self::Down => "down",

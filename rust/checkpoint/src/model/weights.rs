@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use super::config::DeltaNetConfig;
 use super::role::{Projection, Role};
 use crate::Tensor;
 
@@ -46,6 +47,7 @@ pub struct Layer<M> {
 #[derive(Clone, Debug)]
 pub enum Mixer<M> {
     Attention(Attention<M>),
+    DeltaNet(DeltaNet<M>),
 }
 
 /// The half of a layer that works on each token alone.
@@ -77,6 +79,50 @@ pub struct KeyValue<M> {
     /// On each key head.
     pub key_norm: Option<Norm>,
     pub value: Linear<M>,
+}
+
+/// Gated DeltaNet, which keeps a matrix for each value head in place of keys and values.
+#[derive(Clone, Debug)]
+pub struct DeltaNet<M> {
+    pub sizes: DeltaNetConfig,
+    /// On the input.
+    pub norm: Norm,
+    /// All queries, then all keys, then all values.
+    pub qkv: Linear<M>,
+    /// `[taps, channels]`, oldest position first.
+    pub convolution: Vec<f32>,
+    /// A token writes with the strength `sigmoid(beta(x))`.
+    pub beta: Linear<M>,
+    /// It first multiplies the state by `exp(-decay_rates * softplus(alpha(x)))`.
+    pub alpha: Linear<M>,
+    pub decay_rates: Vec<f32>,
+    /// On each value head's result, which `silu(gate(x))` then multiplies.
+    pub head_norm: Norm,
+    pub gate: Linear<M>,
+    /// Of the value heads in all of the above.
+    pub order: HeadOrder,
+    pub output: Linear<M>,
+    /// Of the value heads in the columns of `output`.
+    pub output_order: HeadOrder,
+}
+
+/// How value heads are numbered, where each key head serves several.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadOrder {
+    /// Those of a key head are neighbours.
+    Grouped,
+    /// The first of every key head, then the second of every one, and so on.
+    Tiled,
+}
+
+impl HeadOrder {
+    /// The number of a key head's `member`th value head.
+    pub fn value_head(self, sizes: &DeltaNetConfig, key_head: usize, member: usize) -> usize {
+        match self {
+            Self::Grouped => key_head * sizes.group() + member,
+            Self::Tiled => member * sizes.key_heads + key_head,
+        }
+    }
 }
 
 /// `down(activation(gate(x)) * up(x))`
@@ -146,13 +192,14 @@ type Convert<'a, M, N, E> = dyn FnMut(Projection, Linear<M>) -> Result<Linear<N>
 impl<M> Layer<M> {
     /// Whether a norm stands between the output projections and the residual stream.
     pub fn norms_outputs(&self) -> bool {
-        let (Mixer::Attention(attention), Ffn::Mlp(mlp)) = (&self.mixer, &self.ffn);
-        attention.post_norm.is_some() || mlp.post_norm.is_some()
+        let Ffn::Mlp(mlp) = &self.ffn;
+        mlp.post_norm.is_some()
+            || matches!(self.mixer, Mixer::Attention(Attention { post_norm: Some(_), .. }))
     }
 
     /// Whether a bias or a norm's weights can make a few of a key's coordinates dwarf the rest.
     pub fn has_uneven_keys(&self) -> bool {
-        let Mixer::Attention(Attention { key_value, .. }) = &self.mixer;
+        let Mixer::Attention(Attention { key_value, .. }) = &self.mixer else { return false };
         key_value.as_ref().is_some_and(|own| own.key_norm.is_some() || own.key.bias.is_some())
     }
 
@@ -160,6 +207,7 @@ impl<M> Layer<M> {
         Ok(Layer {
             mixer: match self.mixer {
                 Mixer::Attention(attention) => Mixer::Attention(attention.try_map(convert)?),
+                Mixer::DeltaNet(delta_net) => Mixer::DeltaNet(delta_net.try_map(convert)?),
             },
             ffn: match self.ffn {
                 Ffn::Mlp(mlp) => Ffn::Mlp(mlp.try_map(convert)?),
@@ -190,6 +238,25 @@ impl<M> KeyValue<M> {
             key: convert(Projection::Key, self.key)?,
             key_norm: self.key_norm,
             value: convert(Projection::Value, self.value)?,
+        })
+    }
+}
+
+impl<M> DeltaNet<M> {
+    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<DeltaNet<N>, E> {
+        Ok(DeltaNet {
+            sizes: self.sizes,
+            norm: self.norm,
+            qkv: convert(Projection::DeltaQkv, self.qkv)?,
+            gate: convert(Projection::DeltaGate, self.gate)?,
+            beta: convert(Projection::DeltaBeta, self.beta)?,
+            alpha: convert(Projection::DeltaAlpha, self.alpha)?,
+            convolution: self.convolution,
+            decay_rates: self.decay_rates,
+            head_norm: self.head_norm,
+            order: self.order,
+            output: convert(Projection::DeltaOutput, self.output)?,
+            output_order: self.output_order,
         })
     }
 }

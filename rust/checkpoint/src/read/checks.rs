@@ -22,7 +22,10 @@ pub fn checked(name: &str, entry: Entry, shape: &[usize]) -> Result<Tensor> {
     if found != expected {
         return Err(Error::Damaged(format!("tensor `{name}` has {found} bytes, not {expected}")));
     }
-    let tensor = Tensor::new(name, entry.bytes, encoding, rows, cols);
+    let mut tensor = Tensor::new(name, entry.bytes, encoding, rows, cols);
+    if let Some(rotation) = entry.rotation {
+        tensor = tensor.with_input_map(rotation, 0);
+    }
     match entry.scale {
         Some(scale) if scale.is_finite() => Ok(tensor.scaled(scale)),
         Some(_) => Err(Error::not_finite(name)),

@@ -1,6 +1,7 @@
 //! The steps that reading a `config.json` and reading GGUF keys have in common.
 
 use super::fields::bad_key;
+use crate::model::family::Family;
 use crate::{Activation, Config, Error, Result};
 
 pub fn activation(name: &str) -> Result<Activation> {
@@ -12,6 +13,21 @@ pub fn activation(name: &str) -> Result<Activation> {
             format!("the activation `{name}`"),
             "the supported ones are silu, gelu_pytorch_tanh and relu2",
         )),
+    }
+}
+
+/// Checks the number of dimensions that RoPE turns, which `key` sets.
+pub fn rope_dims(family: &Family, key: &str, dims: usize, head_dim: usize) -> Result<usize> {
+    if dims != head_dim && !family.partial_rope {
+        let what = format!("RoPE over part of a head (`{key}`) in a {} model", family.name);
+        return Err(Error::unsupported(what, "RoPE must turn whole heads"));
+    }
+    match (2..=head_dim).contains(&dims) && dims.is_multiple_of(2) {
+        true => Ok(dims),
+        false => {
+            let expected = format!("set to turn an even number of them, from 2 to {head_dim}");
+            Err(bad_key(key, format!("set to turn {dims} dimensions"), expected))
+        }
     }
 }
 
@@ -42,8 +58,25 @@ pub fn finish(config: &mut Config) -> Result<()> {
         let expected = format!("a divisor of the {} query heads", layer.heads);
         return Err(bad_key("num_key_value_heads", layer.kv_heads, expected));
     }
-    if !config.ropes.iter().flatten().all(|frequency| frequency.is_finite()) {
-        return Err(bad_key("rope", "set to give infinite frequencies", "set to give finite ones"));
+    for sizes in config.layers.iter().filter_map(|layer| layer.delta_net) {
+        if !sizes.value_heads.is_multiple_of(sizes.key_heads) {
+            let expected = format!("a divisor of the {} value heads", sizes.value_heads);
+            return Err(bad_key("linear_num_key_heads", sizes.key_heads, expected));
+        }
+        if config.activation != Activation::Silu {
+            let what = "an activation other than silu in a Gated DeltaNet layer";
+            return Err(Error::unsupported(what, "choose a model without it"));
+        }
+    }
+    for rope in &config.ropes {
+        if !rope.frequencies.iter().chain([&rope.magnitude]).all(|value| value.is_finite()) {
+            return Err(bad_key(
+                "rope",
+                "set to give infinite frequencies",
+                "set to give finite ones",
+            ));
+        }
+        config.context = config.context.max(rope.context);
     }
     let in_vocabulary = |token: &u32| (*token as usize) < config.vocab_size;
     config.bos_token = config.bos_token.filter(in_vocabulary);

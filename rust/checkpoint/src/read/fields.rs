@@ -39,6 +39,11 @@ pub const LAYERS: Kind<usize> =
 pub const HEAD_DIM: Kind<usize> = Kind("an even number from 2 to 4096", |v| {
     integer(v, 2, MAX_HEAD_DIM).filter(|size| size.is_multiple_of(2))
 });
+pub const TAPS: Kind<usize> = Kind("a whole number from 1 to 64", |v| integer(v, 1, 64));
+pub const STATE_DIM: Kind<usize> =
+    Kind("a whole number from 1 to 4096", |v| integer(v, 1, MAX_HEAD_DIM));
+pub const SIGN: Kind<f32> =
+    Kind("1 or -1", |v| Some(v.as_i64().filter(|v| [1, -1].contains(v))? as f32));
 pub const POSITIVE: Kind<f32> = Kind("a positive number", |v| float(v).filter(|&v| v > 0.0));
 pub const NUMBER: Kind<f32> = Kind("a number that is not negative", float);
 pub const FLAG: Kind<bool> = Kind("true or false", Value::as_bool);
@@ -86,12 +91,27 @@ impl<'a> Fields<'a> {
         Ok(self.optional(key, kind)?.unwrap_or(default))
     }
 
+    /// For a number whose absence may also be written as zero.
+    pub fn nonzero(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.optional(key, NUMBER)?.filter(|&value| value > 0.0))
+    }
+
     pub fn object(&self, key: &str) -> Result<Option<Self>> {
         let object = |value: &'a Value| match value.as_object() {
             Some(map) => Ok(Self::new(map, "")),
             None => Err(bad_key(&self.name(key), value, "an object")),
         };
         self.value(key).map(object).transpose()
+    }
+
+    /// An absent list is empty.
+    pub fn list<T>(&self, key: &str, kind: Kind<T>) -> Result<Vec<T>> {
+        let name = self.name(key);
+        match self.value(key) {
+            None => Ok(Vec::new()),
+            Some(Value::Array(list)) => list.iter().map(|value| kind.read(&name, value)).collect(),
+            Some(value) => Err(bad_key(&name, value, "a list")),
+        }
     }
 
     /// A value for each layer, from a list or from one value that serves them all.

@@ -63,7 +63,7 @@ pub fn read(file: &Bytes) -> Result<Header> {
             "BF16" => Ok(Encoding::BF16),
             _ => Err(dtype),
         };
-        Ok((name, Entry { encoding, shape, bytes, scale: None }))
+        Ok((name, Entry { encoding, shape, bytes, scale: None, rotation: None }))
     });
     Ok(Header { metadata, tensors: tensors.collect::<Result<_>>()? })
 }

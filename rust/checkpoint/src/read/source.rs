@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use citric_formats::InputMap;
 
 use crate::model::layout::Layout;
 use crate::tensor::encoding::Encoding;
@@ -61,6 +64,8 @@ pub struct Entry {
     pub bytes: Bytes,
     /// The factor that an I2_S tensor ends with.
     pub scale: Option<f32>,
+    /// What inputs must pass through, if the rows are stored rotated.
+    pub rotation: Option<Arc<InputMap>>,
 }
 
 /// Adds one file's tensors, which must be new and must not overlap.

@@ -27,6 +27,10 @@ pub enum Encoding {
     Q2_0,
     /// Q2_0 as Ternary-Bonsai first had it, with blocks twice as long.
     Q2_0_G128,
+    /// The same blocks under an id of their own.
+    PQ2_0,
+    /// TQ1_0's digits, in blocks of 128.
+    PTQ1_0,
     /// Five base-3 digits a byte.
     Trit5,
     /// A signed byte for each ternary weight.
@@ -59,7 +63,8 @@ impl Encoding {
             Self::I2_S => (32, 8),
             Self::Q1_0 => (128, 18),
             Self::Q2_0 => (64, 18),
-            Self::Q2_0_G128 => (128, 34),
+            Self::Q2_0_G128 | Self::PQ2_0 => (128, 34),
+            Self::PTQ1_0 => (128, 28),
             Self::Trit5 => (5, 1),
             Self::Qtea => (128, 26),
             Self::Trit8 | Self::BitNet2 => (1, 1),
@@ -75,7 +80,7 @@ impl Encoding {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)
     }
 
-    /// The narrowest format that holds the values exactly, if any does.
+    /// A format that holds the values exactly, if any does. A survey may find a narrower one.
     pub const fn format(self) -> Option<Format> {
         Some(match self {
             Self::F32 | Self::F16 | Self::BF16 => return None,
@@ -88,9 +93,13 @@ impl Encoding {
             Self::Q4_K => Format::Q4Affine,
             Self::Q5_K => Format::Q5Affine,
             Self::Q3_K | Self::Q6_K => Format::Q6,
-            Self::TQ1_0 | Self::TQ2_0 | Self::Q1_0 | Self::Q2_0 | Self::Q2_0_G128 => {
-                Format::Ternary { group: Some(self.block().0) }
-            }
+            Self::TQ1_0
+            | Self::TQ2_0
+            | Self::Q1_0
+            | Self::Q2_0
+            | Self::Q2_0_G128
+            | Self::PQ2_0
+            | Self::PTQ1_0 => Format::Ternary { group: Some(self.block().0) },
             Self::I2_S | Self::Trit5 | Self::Trit8 | Self::BitNet2 => {
                 Format::Ternary { group: None }
             }
@@ -100,7 +109,7 @@ impl Encoding {
     /// Whether the type has no format of its own size, and so grows in memory.
     pub const fn is_widened(self) -> bool {
         use Encoding::*;
-        matches!(self, Q4_1 | Q5_1 | Q2_K | Q3_K | IQ4_NL | IQ4_XS | Q1_0)
+        matches!(self, Q4_1 | Q5_1 | Q2_K | Q3_K | IQ4_NL | IQ4_XS)
     }
 
     pub fn name(self) -> String {

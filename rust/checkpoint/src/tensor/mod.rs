@@ -9,7 +9,8 @@ mod survey;
 
 use std::sync::Arc;
 
-use citric_formats::{CodedRow, Format, InputMap};
+use citric_formats::{CodedRow, Format, GROUP, InputMap};
+use half::f16;
 
 use self::decode::{ggml, qtea, trits};
 use self::encoding::Encoding;
@@ -83,7 +84,15 @@ impl Tensor {
     }
 
     pub(crate) fn with_scales(self, table: Bytes, group: Option<usize>) -> Self {
-        Self { scaling: Scaling::Table(table), format: Some(Format::Ternary { group }), ..self }
+        let fits_a_half = |&bytes: &[u8; 4]| {
+            let scale = f32::from_le_bytes(bytes);
+            f16::from_f32(scale).to_f32() == scale
+        };
+        let format = match group {
+            Some(GROUP) if table.as_chunks().0.iter().all(fits_a_half) => Format::Ternary128,
+            _ => Format::Ternary { group },
+        };
+        Self { scaling: Scaling::Table(table), format: Some(format), ..self }
     }
 
     pub(crate) fn with_qtea(self, coefficients: qtea::Coefficients, salient: usize) -> Self {
@@ -105,7 +114,9 @@ impl Tensor {
     /// For a table of which a token needs one row. A fault would map up to 2 MB around that row,
     /// and a few hundred tokens would make the whole table resident.
     pub(crate) fn for_lookups(self) -> Self {
-        Self { looked_up: self.encoding != Encoding::I2_S, ..self }
+        let has_whole_rows = self.encoding != Encoding::I2_S
+            && !matches!(self.scaling, Scaling::Table(_) | Scaling::Qtea(_));
+        Self { looked_up: has_whole_rows, ..self }
     }
 
     /// The name in the file.
@@ -169,17 +180,10 @@ impl Tensor {
         let row = self.stored_row(row);
         if let Some(map) = self.input_map() {
             let mut weights = vec![0.0; map.width()];
-            self.decode_floats(&self.bytes, row, &mut weights);
+            self.read_stored(row, &mut weights);
             map.pull_back(&mut weights, out);
-        } else if self.looked_up {
-            let mut bytes = vec![0; self.encoding.row_bytes(self.cols)];
-            match self.bytes.read(row * bytes.len(), &mut bytes) {
-                Ok(()) => self.decode_floats(&bytes, 0, out),
-                // The file was cut or its disk has failed. NaN fails the request that asked.
-                Err(_) => out.fill(f32::NAN),
-            }
         } else {
-            self.decode_floats(&self.bytes, row, out);
+            self.read_stored(row, out);
         }
         match self.scaling {
             Scaling::Whole(factor) => out.iter_mut().for_each(|value| *value *= factor),
@@ -224,6 +228,18 @@ impl Tensor {
         }
     }
 
+    fn read_stored(&self, row: usize, out: &mut [f32]) {
+        if !self.looked_up {
+            return self.decode_floats(&self.bytes, row, out);
+        }
+        let mut bytes = vec![0; self.encoding.row_bytes(self.cols)];
+        match self.bytes.read(row * bytes.len(), &mut bytes) {
+            Ok(()) => self.decode_floats(&bytes, 0, out),
+            // The file was cut or its disk has failed. NaN fails the request that asked.
+            Err(_) => out.fill(f32::NAN),
+        }
+    }
+
     fn stored_row(&self, row: usize) -> usize {
         self.interleaved.map_or(row, |head_dim| interleave(row, head_dim))
     }
@@ -252,16 +268,19 @@ impl Tensor {
             return ggml::codes(self.encoding, self.row_of(bytes, row), out);
         };
         trits::codes(self.encoding, bytes, row, &mut out.codes[..self.cols]);
-        if format == Format::Q4 {
-            out.codes[..self.cols].iter_mut().for_each(|code| *code += format.zero_code() - 1);
+        let codes = out.codes[..self.cols].iter_mut();
+        match format {
+            Format::Q4 => codes.for_each(|code| *code += format.zero_code() - 1),
+            Format::Binary => codes.for_each(|code| *code /= 2),
+            _ => {}
         }
         match (block, &self.scaling) {
             (Some(block), _) => {
-                let (bytes, block_bytes) = (self.row_of(bytes, row), self.encoding.block().1);
-                let repeats = (block / format.scale_span(self.cols)).max(1);
-                for (scales, block) in out.scales.chunks_mut(repeats).zip(bytes.chunks(block_bytes))
-                {
-                    scales.fill(trits::split_block(self.encoding, block).0);
+                let (span, block_bytes) = (format.scale_span(self.cols), self.encoding.block().1);
+                let blocks =
+                    self.row_of(bytes, row).chunks(block_bytes).step_by(span.div_ceil(block));
+                for (scales, bytes) in out.scales.chunks_mut(block.div_ceil(span)).zip(blocks) {
+                    scales.fill(trits::split_block(self.encoding, bytes).0);
                 }
             }
             (None, Scaling::Table(table)) => {
@@ -281,8 +300,6 @@ pub(crate) fn interleave(row: usize, head_dim: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use half::f16;
-
     use super::*;
     use crate::error::{Error, Result};
     use crate::testing::{coded_values_of, float_tensor, floats_of, mapped, on_team};
@@ -347,6 +364,18 @@ mod tests {
             assert_eq!(tensor.format(), Some(format));
             assert_eq!(coded_values_of(&tensor), stored);
             assert_eq!(floats_of(&tensor), stored);
+        }
+    }
+
+    #[test]
+    fn neighbouring_two_bit_blocks_share_a_scale_only_if_all_do() {
+        for (last, format) in
+            [(3.0, Format::Ternary128), (2.0, Format::Ternary { group: Some(64) })]
+        {
+            let bytes = [0.5, 0.5, 3.0, last].map(|scale| q2_0(scale, 0b10_00_01_10)).concat();
+            let tensor = surveyed(&bytes, Encoding::Q2_0, 1, 256).unwrap();
+            assert_eq!(tensor.format(), Some(format));
+            assert_eq!(coded_values_of(&tensor)[252..], [last, 0.0, -last, last]);
         }
     }
 

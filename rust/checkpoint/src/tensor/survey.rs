@@ -1,6 +1,6 @@
 //! The passes that read all of a tensor's values before it is used.
 
-use citric_formats::Format;
+use citric_formats::{Format, GROUP};
 use citric_pool::Team;
 
 use super::decode::trits;
@@ -12,6 +12,19 @@ use crate::error::{Error, Result};
 const MASTER_FLOOR: f32 = 1e-5;
 
 impl Tensor {
+    /// What [`Self::survey`] will most likely make of the format.
+    pub fn likely_format(&self) -> Option<Format> {
+        let has_own_scales =
+            matches!(self.scaling, Scaling::None) && self.cols.is_multiple_of(GROUP);
+        match self.format {
+            Some(Format::Ternary { group: Some(_) }) if has_own_scales => match self.encoding {
+                Encoding::Q1_0 => Some(Format::Binary),
+                _ => Some(Format::Ternary128),
+            },
+            format => format,
+        }
+    }
+
     /// Reads a ternary tensor through, to refuse illegal codes and to settle its format.
     pub fn survey(mut self, team: &Team) -> Result<Self> {
         if matches!(&self.scaling, Scaling::Qtea(coefficients) if !coefficients.are_legal(&self.bytes))
@@ -22,6 +35,9 @@ impl Tensor {
         let Some(Format::Ternary { group }) = self.format else {
             return Ok(self);
         };
+        if self.likely_format() == Some(Format::Binary) {
+            return Ok(Self { format: Some(Format::Binary), ..self });
+        }
         let (encoding, row_bytes) = (self.encoding, self.encoding.row_bytes(self.cols));
         let block_bytes = encoding.block().1;
         let pieces: Vec<_> = self.bytes.chunks(self.piece_rows() * row_bytes).collect();
@@ -45,7 +61,7 @@ impl Tensor {
                 any(&|piece| piece.iter().fold(0, |a, b| b.wrapping_add(1).max(a)) > 2)
             }
             Encoding::BitNet2 | Encoding::I2_S => any(&trits::has_code_3),
-            Encoding::TQ1_0 | Encoding::Q1_0 => false,
+            Encoding::TQ1_0 | Encoding::PTQ1_0 | Encoding::Q1_0 => false,
             _ => in_blocks(&|_, codes| trits::has_code_3(codes)),
         };
         if beyond_ternary {
@@ -62,8 +78,11 @@ impl Tensor {
             let first = trits::split_block(encoding, &self.bytes[..block_bytes]).0;
             if !in_blocks(&|scale, _| scale != first) {
                 self.format = Some(Format::Ternary { group: None });
+            } else if encoding != Encoding::Q2_0 || !any(&has_split_group) {
+                self.format = self.likely_format();
             }
         }
+        self.release();
         Ok(self)
     }
 
@@ -89,4 +108,10 @@ impl Tensor {
         }
         Ok(Self { scaling: Scaling::Masters(mean.max(MASTER_FLOOR)), ..self })
     }
+}
+
+/// Whether any two Q2_0 blocks that make a group differ in their scales. Bonsai's never do.
+fn has_split_group(blocks: &[u8]) -> bool {
+    const BYTES: usize = Encoding::Q2_0.block().1;
+    blocks.as_chunks::<{ 2 * BYTES }>().0.iter().any(|pair| pair[..2] != pair[BYTES..][..2])
 }

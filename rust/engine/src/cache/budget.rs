@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Error;
-use crate::backend::{CacheGroup, PAGE_TOKENS};
+use crate::backend::{CacheGroup, PAGE_TOKENS, Shape};
 
 /// The default budget where the system does not say how much memory is free.
 const FALLBACK_BYTES: usize = 4 << 30;
@@ -12,9 +12,13 @@ const FALLBACK_BYTES: usize = 4 << 30;
 const IDLE_BYTES: usize = 256 << 20;
 const IDLE_TOKENS: usize = 8192;
 
+/// On top of that come this many snapshots of recurrent states.
+const IDLE_STATES: usize = 8;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Budget {
     pub groups: Vec<CacheGroup>,
+    pub state_bytes: usize,
     pub bytes: usize,
     /// The part of `bytes` that pages without a user may take.
     pub idle_bytes: usize,
@@ -23,15 +27,26 @@ pub(crate) struct Budget {
 impl Budget {
     /// A budget that the user gave is there to be filled. The default one is most of the free
     /// memory, which the prefix cache should not creep into.
-    pub fn new(groups: Vec<CacheGroup>, given_bytes: Option<usize>) -> Self {
+    pub fn new(shape: &Shape, given_bytes: Option<usize>) -> Self {
         let bytes = given_bytes.unwrap_or_else(|| {
             citric_pool::available_memory().map_or(FALLBACK_BYTES, |free| (free / 4 * 3) as usize)
         });
-        let mut budget = Self { groups, bytes, idle_bytes: bytes };
+        let (groups, state_bytes) = (shape.cache_groups.clone(), shape.state_bytes);
+        let mut budget = Self { groups, state_bytes, bytes, idle_bytes: bytes };
         if given_bytes.is_none() {
-            budget.idle_bytes = budget.needed_for(IDLE_TOKENS).max(IDLE_BYTES).min(bytes);
+            let pages = budget.pages_for(IDLE_TOKENS, 0).max(IDLE_BYTES);
+            budget.idle_bytes = (pages + IDLE_STATES * state_bytes).min(bytes);
         }
         budget
+    }
+
+    /// The group whose pages are recurrent states.
+    pub fn state_group(&self) -> usize {
+        self.groups.len()
+    }
+
+    pub fn page_bytes(&self, group: usize) -> usize {
+        self.groups.get(group).map_or(self.state_bytes, |group| group.page_bytes)
     }
 
     /// The bytes with which a sequence can run through `positions`, a page at a time.
@@ -39,8 +54,13 @@ impl Budget {
         self.needed_with(positions, 0)
     }
 
-    /// The same, if its windows lag by `unsettled` positions.
+    /// The same, if it will go back by up to `unsettled` positions. That takes a second state.
     fn needed_with(&self, positions: usize, unsettled: usize) -> usize {
+        self.pages_for(positions, unsettled) + (1 + unsettled.min(1)) * self.state_bytes
+    }
+
+    /// The part that keys and values take. Windows lag by `unsettled` positions.
+    pub fn pages_for(&self, positions: usize, unsettled: usize) -> usize {
         let (pages, lag) = (positions.div_ceil(PAGE_TOKENS), unsettled.div_ceil(PAGE_TOKENS));
         let held =
             |group: &CacheGroup| reach(group).map_or(pages, |reach| pages.min(reach + 1 + lag));

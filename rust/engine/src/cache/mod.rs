@@ -5,6 +5,7 @@
 //! of accepted tokens. So a rejected draft needs no undoing: its positions are written again.
 
 mod budget;
+mod recurrent;
 mod store;
 mod table;
 
@@ -67,11 +68,11 @@ impl KvCache {
         let held = groups.map(|(group, pages)| {
             (pages.len() - visible_from(group, table.sealed).start) * group.page_bytes
         });
-        held.sum()
+        held.sum::<usize>() + table.states.count() * self.budget().state_bytes
     }
 
     /// Finds the latest page boundary of a sequence of `len` tokens at which every group still has
-    /// all the pages that the next token can see.
+    /// all the pages that the next token can see, and a recurrent model has a snapshot.
     pub fn find(&self, table: &PageTable, len: usize) -> Hit {
         let groups = &self.budget().groups;
         let (mut ready_pages, mut known_pages) = (0, 0);
@@ -86,7 +87,9 @@ impl KvCache {
                 }
             }
             let mut runs = groups.iter().zip(&run_starts);
-            if runs.all(|(group, &start)| start <= visible_from(group, end).start) {
+            let has_state =
+                self.budget().state_bytes == 0 || self.store.contains(groups.len(), key);
+            if has_state && runs.all(|(group, &start)| start <= visible_from(group, end).start) {
                 ready_pages = end;
             }
         }
@@ -98,7 +101,7 @@ impl KvCache {
     }
 
     /// Gives an empty table the pages of a hit that was just found.
-    pub fn attach(&mut self, table: &mut PageTable, hit: &Hit) {
+    pub fn attach(&mut self, backend: &mut dyn Backend, table: &mut PageTable, hit: &Hit) {
         for (group, pages) in table.pages.iter_mut().enumerate() {
             let visible = visible_from(&self.budget().groups[group], hit.ready_pages);
             pages.resize(visible.start, None);
@@ -106,6 +109,10 @@ impl KvCache {
         }
         table.sealed = hit.ready_pages;
         table.branches[1] = hit.known_pages;
+        table.states.fork_at(hit.known_pages * PAGE_TOKENS);
+        if let Some(&key) = table.keys[..hit.ready_pages].last() {
+            table.states.restore(&mut self.store, backend, key);
+        }
     }
 
     /// Grows a table towards `positions`, as far as the budget allows. Returns how far it got.
@@ -115,7 +122,10 @@ impl KvCache {
         table: &mut PageTable,
         positions: usize,
     ) -> Result<usize, Error> {
-        let page_bytes = self.budget().needed_for(PAGE_TOKENS);
+        if !table.states.reserve(&mut self.store, backend)? {
+            return Ok(0);
+        }
+        let page_bytes = self.budget().pages_for(PAGE_TOKENS, 0);
         while table.capacity() < positions && self.available_bytes() >= page_bytes {
             for (group, pages) in table.pages.iter_mut().enumerate() {
                 pages.push(Some(self.store.allocate(backend, group)?));
@@ -151,10 +161,25 @@ impl KvCache {
         self.store.trim_spare(backend);
     }
 
+    /// Copies a recurrent state if that is due, now that a step has brought it to `position`.
+    pub fn keep_state(
+        &mut self,
+        backend: &mut dyn Backend,
+        table: &mut PageTable,
+        position: usize,
+    ) {
+        table.states.after_step(&mut self.store, backend, &table.keys, position);
+    }
+
     /// Empties a table. Its published pages stay cached, even if they alone exceed the share of
     /// idle pages, so that the next turn of a long chat finds them.
     pub fn release(&mut self, backend: &mut dyn Backend, table: &mut PageTable) {
+        let snapshots = table.states.leave(&mut self.store, backend);
         let idle_before = self.idle_bytes();
+        // Snapshots are of no use without their pages, so they go before those.
+        for id in snapshots {
+            self.store.release(backend, self.budget().state_group(), id, Worth::Prefix);
+        }
         // Last page first, so that eviction shortens a prefix instead of beheading it.
         for index in (0..table.pages.iter().map(Vec::len).max().unwrap_or(0)).rev() {
             for (group, pages) in table.pages.iter_mut().enumerate() {

@@ -125,6 +125,13 @@ impl Store {
         id
     }
 
+    /// Hides a page from others, so that its only user may write to it.
+    pub fn withdraw(&mut self, group: usize, id: PageId) {
+        if let Some(key) = self.page(group, id).key.take() {
+            self.by_key.remove(&(group, key));
+        }
+    }
+
     /// Leaves the users of a page. A published page outlives its last user.
     pub fn release(&mut self, backend: &mut dyn Backend, group: usize, id: PageId, worth: Worth) {
         self.clock += 1;
@@ -190,6 +197,6 @@ impl Store {
     }
 
     fn page_bytes(&self, group: usize) -> usize {
-        self.budget.groups[group].page_bytes
+        self.budget.page_bytes(group)
     }
 }

@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
+use super::recurrent::States;
 use super::store::PageKey;
 use crate::backend::{PAGE_TOKENS, PageId};
 
@@ -18,6 +19,7 @@ pub(crate) struct PageTable {
     pub(super) sealed: usize,
     /// Pages from which a later prompt is likely to go its own way.
     pub(super) branches: [usize; 2],
+    pub states: States,
     shares: bool,
 }
 
@@ -28,6 +30,7 @@ impl PageTable {
             keys: Vec::new(),
             sealed: 0,
             branches: [reusable_pages(prompt.len()), 0],
+            states: States::new(prompt.len(), shares),
             shares,
         };
         table.extend_keys(prompt);

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
 use super::head::Outcome;
-use crate::backend::Shape;
+use crate::backend::{MAX_PENDING, Shape};
 use crate::channel::request::{self, Reply};
 use crate::draft::{Drafter, Stream, Verified, Wanted};
 use crate::grammar::Constraint;
@@ -16,6 +16,7 @@ pub(crate) struct Generation {
     pub reply: Reply,
     /// The reply ends when prompt and output have this many tokens.
     pub max_len: usize,
+    longest_draft: usize,
     seed: u64,
     penalties: Penalties,
     constraint: Option<Constraint>,
@@ -43,6 +44,7 @@ impl Generation {
         let generation = Self {
             reply,
             max_len: prompt.len().saturating_add(params.max_tokens).min(shape.context),
+            longest_draft: if shape.state_bytes > 0 { MAX_PENDING - 1 } else { MAX_DRAFT },
             seed,
             penalties: Penalties::new(&params, prompt),
             constraint,
@@ -82,7 +84,7 @@ impl Generation {
             Speculate::Fixed(length) => (length, 0.0),
         };
         // The row after a draft yields a token too, and must not pass the end.
-        let max_len = length.min(self.max_len - tokens.len() - 1);
+        let max_len = length.min(self.longest_draft).min(self.max_len - tokens.len() - 1);
         let (stream, stop_tokens) = (self.stream(ticket), &self.params.stop_tokens);
         (max_len > 0).then_some(Wanted { stream, tokens, max_len, min_chance, stop_tokens })
     }

@@ -97,16 +97,18 @@ impl Scheduler {
 
     /// Sets the `rows` of each running sequence, and gives it the pages for them.
     pub fn plan(&mut self, backend: &mut dyn Backend) {
-        self.admit();
+        self.admit(backend);
         self.reserve_next_tokens(backend);
         self.allot_rows(backend.exact_head_is_ready());
         self.reserve_rows(backend);
     }
 
-    /// Gives pages to the planned rows, and drops the rows for which there are none.
+    /// Gives pages to the planned rows, and drops the rows for which there are none, and those
+    /// past a position at which a recurrent state is to be copied.
     pub fn reserve_rows(&mut self, backend: &mut dyn Backend) {
         for sequence in self.running.iter_mut().filter(|sequence| sequence.rows > 0) {
-            let end = sequence.computed + sequence.rows;
+            let stop = sequence.table.states.next_stop(sequence.computed);
+            let end = stop.min(sequence.computed + sequence.rows);
             let reached = self.cache.reserve(backend, &mut sequence.table, end);
             let rows = reached.map(|end| end - sequence.computed).unwrap_or_else(|error| {
                 sequence.fail(error);
@@ -121,9 +123,12 @@ impl Scheduler {
     pub fn commit(&mut self, backend: &mut dyn Backend) {
         self.steps += 1;
         for sequence in &mut self.running {
-            (sequence.rows, sequence.drafted) = (0, 0);
             let settled = &sequence.tokens[..sequence.settled()];
             self.cache.advance(backend, &mut sequence.table, settled);
+            if sequence.rows > 0 {
+                self.cache.keep_state(backend, &mut sequence.table, sequence.computed);
+            }
+            (sequence.rows, sequence.drafted) = (0, 0);
         }
     }
 
@@ -138,7 +143,7 @@ impl Scheduler {
         tickets
     }
 
-    fn admit(&mut self) {
+    fn admit(&mut self, backend: &mut dyn Backend) {
         // Requests that let others pass, because a running one is computing their prefix.
         let mut deferred = 0;
         while self.running.len() < MAX_RUNNING
@@ -146,7 +151,7 @@ impl Scheduler {
             && let Some(next) = self.waiting.get(deferred)
         {
             let hit = self.cache.find(&next.table, next.tokens.len());
-            if self.prefix_is_coming(next, &hit) {
+            if await_prefix(&mut self.running, next, &hit) {
                 deferred += 1;
                 continue;
             }
@@ -157,18 +162,11 @@ impl Scheduler {
             let Some(mut sequence) = self.waiting.remove(deferred) else {
                 break;
             };
-            self.cache.attach(&mut sequence.table, &hit);
+            self.cache.attach(backend, &mut sequence.table, &hit);
             sequence.computed = hit.tokens();
             let place = self.running.partition_point(|other| other.ticket < sequence.ticket);
             self.running.insert(place, sequence);
         }
-    }
-
-    fn prefix_is_coming(&self, next: &Sequence, hit: &Hit) -> bool {
-        self.running.iter().any(|other| {
-            let overlap = next.table.overlap(next.tokens.len(), &other.table);
-            overlap > hit.tokens().max(other.computed)
-        })
     }
 
     /// The further bytes that a sequence needs for its known tokens and a page of new ones. The
@@ -236,4 +234,17 @@ impl Scheduler {
             left -= more;
         }
     }
+}
+
+/// Whether a running sequence is about to compute more of `next` than the cache has. That one is
+/// then told where they part.
+fn await_prefix(running: &mut [Sequence], next: &Sequence, hit: &Hit) -> bool {
+    running.iter_mut().any(|other| {
+        let overlap = next.table.overlap(next.tokens.len(), &other.table);
+        let is_coming = overlap > hit.tokens().max(other.computed);
+        if is_coming {
+            other.table.states.fork_at(overlap);
+        }
+        is_coming
+    })
 }

@@ -57,6 +57,9 @@ impl Sequence {
         self.branches = branches.into_iter().rev().collect();
         self.take_next_branch();
         self.computed = 0;
+        if self.has_branches() {
+            self.table.states.return_to(self.trunk);
+        }
     }
 
     pub fn has_branches(&self) -> bool {
@@ -130,7 +133,9 @@ impl Sequence {
             tokens: &self.tokens[self.computed..][..self.rows],
             position: self.computed,
             pages: self.table.pages(),
+            state: self.table.states.own(),
             outputs: self.outputs(),
+            drafted: self.drafted,
         }
     }
 

@@ -1,7 +1,9 @@
 //! A request's answer depends on its prompt, parameters and seed alone.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 
+use citric_engine::backend::MAX_PENDING;
 use citric_engine::{Params, Settings, Speculate};
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -47,6 +49,19 @@ prop_compose! {
 
 #[test]
 fn batch_mates_chunks_threads_caches_and_drafts_change_nothing() {
+    check_equivalence(0);
+}
+
+#[test]
+fn nor_do_they_with_a_recurrent_state() {
+    let rollbacks = check_equivalence(3);
+    assert_eq!(rollbacks, (0..MAX_PENDING - 1).collect(), "drafts are rejected at every place");
+}
+
+/// For a model whose state is as large as `state_pages`. Returns its [`Log::rollbacks`].
+///
+/// [`Log::rollbacks`]: crate::fake::Log::rollbacks
+fn check_equivalence(state_pages: usize) -> BTreeSet<usize> {
     let windows = prop_oneof![
         Just(vec![None]),
         Just(vec![Some(8), None]),
@@ -72,16 +87,17 @@ fn batch_mates_chunks_threads_caches_and_drafts_change_nothing() {
     };
 
     let [cached, accepted, rejected, preempted, fell_back] = [const { Cell::new(0) }; 5];
+    let rollbacks = RefCell::new(BTreeSet::new());
     let outcome = TestRunner::new(config).run(&(engines, waves), |(engine, waves)| {
         let (windows, has_sketch, threads, step_tokens, pages) = engine;
-        let reference =
-            Fake::new(&windows).start(Settings { prefix_cache: false, ..Settings::default() });
-        let mut fake = Fake::new(&windows);
+        let pages = pages * windows.len() + state_pages;
+        let [reference, mut fake] = [(); 2].map(|()| Fake::new(&windows).with_state(state_pages));
+        let reference = reference.start(Settings { prefix_cache: false, ..Settings::default() });
         fake.has_sketch = has_sketch;
         let log = fake.log();
         let engine = fake.start(Settings {
             threads: Some(threads),
-            kv_budget: Some(pages * windows.len() * PAGE_BYTES),
+            kv_budget: Some(pages * PAGE_BYTES),
             prefix_cache: true,
             step_tokens,
         });
@@ -111,7 +127,8 @@ fn batch_mates_chunks_threads_caches_and_drafts_change_nothing() {
         engine.clear_cache().unwrap().get().unwrap();
         let log = log.lock().unwrap();
         prop_assert_eq!(log.pages, 0);
-        prop_assert!(log.peak_pages <= pages * windows.len());
+        prop_assert!(log.peak_pages <= pages);
+        rollbacks.borrow_mut().extend(&log.rollbacks);
         Ok(())
     });
     outcome.unwrap();
@@ -119,4 +136,5 @@ fn batch_mates_chunks_threads_caches_and_drafts_change_nothing() {
     for count in [cached, accepted, rejected, preempted, fell_back] {
         assert!(count.get() > 0);
     }
+    rollbacks.take()
 }

@@ -2,6 +2,7 @@
 //!
 //! Each position stores a hash of all the tokens up to it, and a row's logits mix the hashes of
 //! every position that it can see. A stale, foreign or missing page changes the answer or panics.
+//! A recurrent state holds that hash too, but only for the positions that a span may start at.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -9,8 +10,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use citric_engine::backend::{
-    Backend, CacheGroup, Candidate, Costs, Isa, PAGE_TOKENS, PageId, Rescorer, Scan, Shape, Sketch,
-    Span,
+    Backend, CacheGroup, Candidate, Costs, Isa, MAX_PENDING, PAGE_TOKENS, PageId, Rescorer, Scan,
+    Shape, Sketch, Span,
 };
 use citric_engine::{Engine, Error, Settings};
 use citric_pool::Team;
@@ -38,6 +39,8 @@ pub struct Log {
     pub rescored: BTreeSet<usize>,
     /// For each slice of the exact head, the steps that came before it.
     pub slices: Vec<usize>,
+    /// How many tokens of each draft were accepted, where a state went on after one that was not.
+    pub rollbacks: BTreeSet<usize>,
     pub pages: usize,
     pub peak_pages: usize,
 }
@@ -45,6 +48,7 @@ pub struct Log {
 pub struct Fake {
     windows: Vec<Option<usize>>,
     pub has_sketch: bool,
+    state_bytes: usize,
     /// Added to the sketch's bounds. Below 0, some are wrong.
     pub margin: f32,
     /// Of one row. By default the sketch gives up on some positions, and not on most.
@@ -96,6 +100,7 @@ impl Fake {
         Self {
             windows: windows.to_vec(),
             has_sketch: false,
+            state_bytes: 0,
             margin: 0.0,
             rescoring_cost: 0.04,
             slice_time: Duration::ZERO,
@@ -108,6 +113,11 @@ impl Fake {
             log: Arc::default(),
             gate: None,
         }
+    }
+
+    /// Makes it recurrent, with a state as large as this many pages, unless that is 0.
+    pub fn with_state(self, pages: usize) -> Self {
+        Self { state_bytes: pages * PAGE_BYTES, ..self }
     }
 
     pub fn gate(&mut self) -> Gate {
@@ -129,6 +139,32 @@ impl Fake {
         let id = span.pages[group][position / PAGE_TOKENS].expect("a visible page is missing");
         &mut self.pages.get_mut(&(group, id)).expect("the page was released")
             [position % PAGE_TOKENS]
+    }
+
+    /// Takes a span's state through it, and returns the hash after each token.
+    fn recur(&mut self, span: &Span) -> Vec<u64> {
+        let Some(id) = span.state else {
+            assert_eq!(self.state_bytes, 0, "a span lacks its state");
+            return vec![0; span.tokens.len()];
+        };
+        assert!(span.drafted < MAX_PENDING);
+        let state = self.pages.get_mut(&(self.windows.len(), id)).expect("the state was released");
+        let [first, count, known @ ..] = state;
+        let mut hashes = vec![0];
+        if span.position > 0 {
+            let accepted = span.position - *first as usize;
+            hashes[0] = known[..*count as usize][accepted];
+            if (1..*count as usize - 1).contains(&accepted) {
+                self.log.lock().unwrap().rollbacks.insert(accepted - 1);
+            }
+        }
+        for (row, &token) in span.tokens.iter().enumerate() {
+            hashes.push(hash(hashes[row], token.into()));
+        }
+        let settled = span.tokens.len() - 1 - span.drafted;
+        (*first, *count) = ((span.position + settled) as u64, (hashes.len() - settled) as u64);
+        known[..*count as usize].copy_from_slice(&hashes[settled..]);
+        hashes.split_off(1)
     }
 
     fn all_logits(&self, outputs: &[usize]) -> Vec<f32> {
@@ -156,6 +192,7 @@ impl Backend for Fake {
             vocab_size: VOCAB,
             context: CONTEXT,
             cache_groups: self.windows.iter().map(group).collect(),
+            state_bytes: self.state_bytes,
             sketch: self.has_sketch.then_some(Sketch {
                 costs: Costs { scan: 0.2, refine: 0.001, rescore: self.rescoring_cost },
                 shortlist: None,
@@ -182,6 +219,11 @@ impl Backend for Fake {
         self.log.lock().unwrap().pages = self.pages.len();
     }
 
+    fn copy_state(&mut self, from: PageId, to: PageId) {
+        let state = self.pages[&(self.windows.len(), from)];
+        *self.pages.get_mut(&(self.windows.len(), to)).expect("the state was released") = state;
+    }
+
     fn forward(&mut self, team: &Team, spans: &[Span]) {
         let step = spans.iter().map(|span| (span.position, span.tokens.len())).collect();
         self.log.lock().unwrap().steps.push(step);
@@ -195,9 +237,10 @@ impl Backend for Fake {
         self.outputs.clear();
         self.log.lock().unwrap().rescored.clear();
         for span in spans {
+            let recurrent = self.recur(span);
             for (row, &token) in span.tokens.iter().enumerate() {
                 let position = span.position + row;
-                let mut state = 0;
+                let mut state = recurrent[row];
                 for (group, window) in self.windows.clone().into_iter().enumerate() {
                     let before = position.checked_sub(1).map_or(0, |p| *self.cell(span, group, p));
                     *self.cell(span, group, position) = hash(before, token.into());

@@ -6,6 +6,7 @@ mod failures;
 mod fake;
 mod heads;
 mod memory;
+mod recurrent;
 mod replies;
 mod scheduling;
 

@@ -1,6 +1,6 @@
 //! References for the matrix products and the rounding of their inputs.
 
-use citric_formats::{BLOCK, CodedRow, Format};
+use citric_formats::{BLOCK, CodedRow, Format, GROUP};
 use fastrand::Rng;
 use half::f16;
 
@@ -46,7 +46,12 @@ pub fn rounding(isa: Isa, rounding: Rounding, case: Case, rng: &mut Rng) -> Outc
     isa.round(rounding, &x, &mut words);
 
     let mut expected = Vec::new();
-    for group in x.chunks(if rounding == Rounding::Blocks { BLOCK } else { x.len() }) {
+    let span = match rounding {
+        Rounding::Blocks => BLOCK,
+        Rounding::Groups => GROUP,
+        _ => x.len(),
+    };
+    for group in x.chunks(span) {
         let factor = 127.0 / group.iter().fold(1e-5, |max, x| x.abs().max(max));
         expected.extend(group.iter().map(|x| f64::from((x * factor).round_ties_even() / factor)));
     }

@@ -4,6 +4,7 @@
 
 mod attention;
 mod case;
+mod delta;
 mod matrix;
 mod rows;
 
@@ -20,6 +21,8 @@ pub use matrix::random_row;
 pub enum Kernel {
     Matrix(Option<Format>, Rounding),
     Attention(CacheType),
+    Recurrence,
+    Convolution,
     Signs,
     Nibbles,
     Round(Rounding),
@@ -41,13 +44,18 @@ impl Kernel {
         let mut all: Vec<_> =
             formats.map(|format| Self::Matrix(Some(format), Rounding::Blocks)).collect();
         all.extend([ternary[0], ternary[3], Q4].map(|format| Self::Matrix(Some(format), token)));
+        let grouped = [ternary[0], ternary[3], Ternary128, Binary];
+        all.extend(grouped.map(|format| Self::Matrix(Some(format), Rounding::Groups)));
         all.push(Self::Matrix(None, floats[0]));
         all.extend([CacheType::F32, CacheType::F16, CacheType::Int8].map(Self::Attention));
-        all.extend([Rounding::Blocks, token, floats[1]].map(Self::Round));
+        all.extend([Rounding::Blocks, Rounding::Groups, token, floats[1]].map(Self::Round));
         all.extend(
-            [Activation::Silu, Activation::GeluTanh, Activation::ReluSquared].map(Self::Gate),
+            [Activation::Silu, Activation::GeluTanh, Activation::ReluSquared, Activation::Sigmoid]
+                .map(Self::Gate),
         );
         all.extend([
+            Self::Recurrence,
+            Self::Convolution,
             Self::Signs,
             Self::Nibbles,
             Self::Norm,
@@ -61,6 +69,7 @@ impl Kernel {
     pub fn name(self) -> String {
         let scale = |rounding| match rounding {
             Rounding::Blocks | Rounding::BlocksAndFloats(_) => "int8 blocks",
+            Rounding::Groups => "int8 groups",
             Rounding::Token { .. } => "int8 tokens",
             Rounding::Float { .. } => "floats",
         };
@@ -89,7 +98,7 @@ impl Kernel {
             Self::Signs => 0.1,
             Self::Attention(CacheType::Int8) => 0.03,
             Self::Attention(CacheType::F16) => 2e-3,
-            Self::Matrix(..) | Self::Attention(_) => 2e-5,
+            Self::Matrix(..) | Self::Attention(_) | Self::Recurrence => 2e-5,
             _ => 2e-6,
         }
     }
@@ -102,6 +111,8 @@ impl Kernel {
             Self::Nibbles => matrix::nibbles(isa, case, rng),
             Self::Round(rounding) => matrix::rounding(isa, rounding, case, rng),
             Self::Attention(cache_type) => attention::attend(isa, cache_type, case, rng),
+            Self::Recurrence => delta::recurrence(isa, case, rng),
+            Self::Convolution => rows::convolution(isa, case, rng),
             Self::Norm => rows::norm(isa, case, rng),
             Self::Rope => rows::rope(isa, case, rng),
             Self::Gate(activation) => rows::gate(isa, activation, case, rng),

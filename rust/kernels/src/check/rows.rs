@@ -43,11 +43,24 @@ pub fn gate(isa: Isa, activation: Activation, case: Case, rng: &mut Rng) -> Outc
             0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
         }
         Activation::ReluSquared => x.max(0.0).powi(2),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
     };
     Outcome {
         got,
         expected: x.iter().zip(up).map(|(&x, up)| activate(x) * f64::from(up)).collect(),
     }
+}
+
+pub fn convolution(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
+    let taps: Vec<_> =
+        (0..case.tokens % 5).map(|_| [row(case, rng).0, uniform(rng, case.cols, 1.0)]).collect();
+    let mut got = vec![f32::NAN; case.cols];
+    isa.convolve(&mut got, &mut taps.iter().map(|[x, w]| [&x[..], w]));
+    let channel = |col: usize| {
+        let sum: f64 = taps.iter().map(|[x, w]| f64::from(x[col]) * f64::from(w[col])).sum();
+        sum / (1.0 + (-sum).exp())
+    };
+    Outcome { got, expected: (0..case.cols).map(channel).collect() }
 }
 
 pub fn soft_cap(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {

@@ -83,6 +83,7 @@ macro_rules! tests {
 tests! {
     matrices: Kernel::Matrix(..),
     attention: Kernel::Attention(_),
+    recurrence: Kernel::Recurrence | Kernel::Convolution,
     signs: Kernel::Signs,
     nibbles: Kernel::Nibbles,
     rounding: Kernel::Round(_),
@@ -98,7 +99,7 @@ fn values_that_are_not_finite_are_not_rounded_away() {
         for (at, bad) in [(0, f32::NAN), (21, f32::NAN), (39, f32::INFINITY)] {
             let mut x = [1.0; 40];
             x[at] = bad;
-            for rounding in [Rounding::Blocks, Rounding::Token { floor: 1e-5 }] {
+            for rounding in [Rounding::Blocks, Rounding::Groups, Rounding::Token { floor: 1e-5 }] {
                 let mut words = vec![0.0; rounding.row_words(x.len())];
                 isa.round(rounding, &x, &mut words);
                 let blocks: &[crate::block::Block] =

@@ -20,44 +20,48 @@ use crate::codes::{Bits, TernaryCodes};
 use crate::simd::lanes;
 use crate::{Inputs, Isa, Rounding};
 use panel::Shape;
-use scales::{Lane, PerBlock, PerGroup, TwoLevel};
+use scales::{HalfPerGroup, Lane, PerBlock, PerGroup, Scales, TwoLevel};
 use tail::Tail;
+use tile::{Grouped, Scaled};
 
 /// The widest matrix. Sums over a whole row stay exact in an `f32` up to here.
 pub const MAX_COLS: usize = 1 << 17;
 
-/// Evaluates `$body` with `$shape` bound to the panel [`Shape`] of a format.
+/// Evaluates a body with `$shape` bound to the panel [`Shape`] of a format. The formats that meet
+/// only [`Rounding::Groups`] may have a body of their own.
 macro_rules! with_shape {
     ($s:ident, $format:expr, $cols:expr, |$shape:ident| $body:expr) => {
-        with_shape!(@arms $s, $format, $cols, $shape, $body;
-            Format::Q4 => Bits<4>, PerBlock;
-            Format::Q5 => Bits<5>, PerBlock;
-            Format::Q8 => Bits<8>, PerBlock;
-            Format::Q4Affine => Bits<4>, TwoLevel<true>;
-            Format::Q5Affine => Bits<5>, TwoLevel<true>;
-            Format::Q6 => Bits<6>, TwoLevel<false>;
+        with_shape!($s, $format, $cols, |$shape| $body, in groups $body)
+    };
+    ($s:ident, $format:expr, $cols:expr, |$shape:ident| $body:expr, in groups $grouped:expr) => {
+        with_shape!(@arms $s, $format, $cols, $shape;
+            Format::Ternary { .. } | Format::Qtea { .. } => ternary_shape::<_, PerGroup>, $body;
+            Format::Ternary128 => ternary_shape::<_, HalfPerGroup>, $grouped;
+            Format::Binary => Shape::<_, Bits<1>, HalfPerGroup>::new, $grouped;
+            Format::Q4 => Shape::<_, Bits<4>, PerBlock>::new, $body;
+            Format::Q5 => Shape::<_, Bits<5>, PerBlock>::new, $body;
+            Format::Q8 => Shape::<_, Bits<8>, PerBlock>::new, $body;
+            Format::Q4Affine => Shape::<_, Bits<4>, TwoLevel<true>>::new, $body;
+            Format::Q5Affine => Shape::<_, Bits<5>, TwoLevel<true>>::new, $body;
+            Format::Q6 => Shape::<_, Bits<6>, TwoLevel<false>>::new, $body;
         )
     };
-    (@arms $s:ident, $format:expr, $cols:expr, $shape:ident, $body:expr; $($name:path => $codes:ty, $scales:ty;)*) => {
+    (@arms $s:ident, $format:expr, $cols:expr, $shape:ident; $($name:pat => $new:expr, $body:expr;)*) => {
         match $format {
-            Format::Ternary { .. } | Format::Qtea { .. } => {
-                let $shape = ternary_shape($s, $format, $cols);
-                $body
-            }
             $($name => {
-                let $shape = Shape::<_, $codes, $scales>::new($s, $cols, $format.scale_span($cols));
+                let $shape = $new($s, $cols, $format.scale_span($cols));
                 $body
             })*
         }
     };
 }
 
-fn ternary_shape<S: TernaryCodes>(
+fn ternary_shape<S: TernaryCodes, K: Scales>(
     s: S,
-    format: Format,
     cols: usize,
-) -> Shape<S, S::Codes, PerGroup> {
-    Shape::new(s, cols, format.scale_span(cols))
+    group_cols: usize,
+) -> Shape<S, S::Codes, K> {
+    Shape::new(s, cols, group_cols)
 }
 
 /// How a matrix lies in memory. Its bytes belong to the caller.
@@ -195,23 +199,29 @@ impl Layout {
                 );
             });
         };
-        let coded_sums = &mut *sums;
+        let suits_inputs = match inputs.rounding {
+            Rounding::Groups => format.has_whole_groups(),
+            Rounding::Float { .. } => false,
+            _ => !matches!(format, Format::Ternary128 | Format::Binary),
+        };
+        assert!(suits_inputs, "{format:?} cannot meet inputs in {:?}", inputs.rounding);
+        let (out, start) = (&mut *sums, first.as_ptr());
         // SAFETY: the sizes were checked above, and the shape is the one that they were derived from.
         dispatch!(self.isa, |s| unsafe {
+            let ternary =
+                || ternary_shape::<_, PerGroup>(s, cols, format.scale_span(cols)).at(start, stride);
             match (format, inputs.rounding) {
                 (Format::Ternary { group: None }, Rounding::Token { .. }) => {
-                    let panels = ternary_shape(s, format, cols).at(first.as_ptr(), stride);
-                    product::multiply_integers(s, panels, inputs, coded_sums, scratch);
+                    product::multiply_integers(s, ternary(), inputs, out, scratch);
                 }
-                _ => with_shape!(s, format, cols, |shape| {
-                    product::multiply::<tile::Scaled, _, _, _>(
-                        s,
-                        shape.at(first.as_ptr(), stride),
-                        inputs,
-                        coded_sums,
-                        scratch,
-                    )
-                }),
+                (Format::Ternary { .. }, Rounding::Groups) => {
+                    product::multiply(s, Grouped, ternary(), inputs, out, scratch);
+                }
+                _ => with_shape!(
+                    s, format, cols,
+                    |shape| product::multiply(s, Scaled, shape.at(start, stride), inputs, out, scratch),
+                    in groups product::multiply(s, Grouped, shape.at(start, stride), inputs, out, scratch)
+                ),
             }
         });
         if self.tail.cols() > 0 {

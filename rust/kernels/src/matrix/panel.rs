@@ -7,10 +7,12 @@
 //! ```
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use citric_formats::{BLOCK, CodedRow};
 
 use super::scales::{Lane, Rule, Scales};
+use crate::block::GROUP_BLOCKS;
 use crate::codes::{BLOCK_QUADS, Codes};
 use crate::simd::Simd;
 
@@ -40,6 +42,10 @@ pub trait Panels<S: Simd>: Copy {
 
     /// Prefetches one quad's share of what comes later. Bursts are a tenth slower on Zen 4.
     fn prefetch(self, s: S, panel: usize, unit: usize, quad: usize);
+
+    /// Prefetches as far ahead of a block's entry in the header.
+    #[inline(always)]
+    fn prefetch_header(self, _: S, _panel: usize, _block: usize) {}
 
     /// The same panels, for the tile of tokens after one that covered `blocks` blocks.
     #[inline(always)]
@@ -138,6 +144,13 @@ impl<S: Simd, C: Codes<S>, K: Scales> Packed<S, C, K> {
         self.shape.blocks
     }
 
+    /// The header's entry for a block's group.
+    #[inline(always)]
+    fn group(self, panel: usize, block: usize) -> *const u8 {
+        let group = ((block as u64 * self.group_inverse) >> 32) as usize;
+        self.first.wrapping_add(panel * self.stride + group * K::GROUP_BYTES * S::LANES)
+    }
+
     #[inline(always)]
     fn unit(self, panel: usize, unit: usize) -> *const u8 {
         let offset = self.header_bytes + unit * Shape::<S, C, K>::UNIT_BYTES;
@@ -162,10 +175,9 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
 
     #[inline(always)]
     unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2] {
-        let group = (((unit * C::UNIT_BLOCKS + place) as u64 * self.group_inverse) >> 32) as usize;
-        let header = panel * self.stride + group * K::GROUP_BYTES * S::LANES;
+        let group = self.group(panel, unit * C::UNIT_BLOCKS + place);
         // SAFETY: the caller vouches for the block, and the header has an entry for its group.
-        let [a, b] = unsafe { K::load(s, self.first.add(header), self.unit(panel, unit)) };
+        let [a, b] = unsafe { K::load(s, group, self.unit(panel, unit)) };
         match K::RULE.middle_code(C::MAX) {
             middle @ 1.. if K::RULE == Rule::Affine => [a, s.mul_add(a, s.splat(middle.into()), b)],
             _ => [a, b],
@@ -179,6 +191,11 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
         for line in first_line(quad)..first_line(quad + 1) {
             s.prefetch_weights(self.unit(panel, unit).wrapping_add(S::READ_AHEAD + 64 * line));
         }
+    }
+
+    #[inline(always)]
+    fn prefetch_header(self, s: S, panel: usize, block: usize) {
+        s.prefetch_weights(self.group(panel, block).wrapping_add(S::READ_AHEAD));
     }
 }
 
@@ -212,10 +229,10 @@ pub struct Unpacked<P> {
 impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
     const BLOCK_VECTORS: usize = 2 * (BLOCK_QUADS + 2);
 
-    /// The most blocks in a stretch.
+    /// The most blocks in a stretch. They make whole groups.
     pub const CAPACITY: usize = {
         let blocks = size_of::<Scratch>() / (Self::BLOCK_VECTORS * 4 * S::LANES);
-        blocks - blocks % C::UNIT_BLOCKS
+        blocks - blocks % GROUP_BLOCKS
     };
 
     #[inline(always)]
@@ -223,27 +240,26 @@ impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
         (block * Self::BLOCK_VECTORS + 2 * vector + panel) * 4 * S::LANES
     }
 
-    /// Unpacks `blocks` blocks from the start of `first_unit` on.
+    /// Unpacks a stretch, which may start and end within a unit.
     ///
     /// # Safety
-    /// `panels` leads to two panels that both have those blocks, and `blocks` is at most
+    /// `panels` leads to two panels that both have those blocks, and they are at most
     /// [`Self::CAPACITY`]. The result points into `scratch`: the caller neither moves nor changes
     /// that while it uses the result.
     pub unsafe fn new(
         s: S,
         panels: Packed<S, C, K>,
-        first_unit: usize,
-        blocks: usize,
+        stretch: Range<usize>,
         scratch: &mut Scratch,
     ) -> Self {
-        let to = scratch.0.as_mut_ptr();
+        let (to, first, blocks) = (scratch.0.as_mut_ptr(), stretch.start, stretch.len());
+        let (first_unit, end_unit) = (first / C::UNIT_BLOCKS, stretch.end.div_ceil(C::UNIT_BLOCKS));
         enable!(
             s,
-            for step in 0..blocks.div_ceil(C::UNIT_BLOCKS) {
-                let unit = first_unit + step;
+            for unit in first_unit..end_unit {
                 for panel in 0..2 {
                     unroll!(place in [0, 1, 2, 3, 4] if < C::UNIT_BLOCKS, {
-                        let block = step * C::UNIT_BLOCKS + place;
+                        let block = (unit * C::UNIT_BLOCKS + place).wrapping_sub(first);
                         if block < blocks {
                             // SAFETY: the caller vouches for the block, and that the scratch holds it.
                             unsafe {
@@ -266,12 +282,11 @@ impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
             }
         );
         let next_strip = |unit| panels.unit(0, unit).wrapping_add(panels.shape.bytes());
-        let end = next_strip(first_unit + blocks.div_ceil(C::UNIT_BLOCKS));
         Self {
             blocks: to,
             packed: panels,
             upcoming: next_strip(first_unit),
-            last_upcoming: end.wrapping_sub(64 * blocks),
+            last_upcoming: next_strip(end_unit).wrapping_sub(64 * blocks),
         }
     }
 }

@@ -4,9 +4,9 @@ use super::panel::{Packed, Panels, Scratch, Unpacked};
 use super::scales::Scales;
 use super::strip::{STRIP, Strip};
 use super::tile::{Integer, Operands, Tile};
+use crate::Inputs;
 use crate::codes::Codes;
 use crate::simd::Simd;
-use crate::{Inputs, Rounding};
 
 /// Up to this many tokens, unpacking in registers beats unpacking into the cache.
 const FEW_TOKENS: usize = 4;
@@ -15,15 +15,15 @@ const FEW_TOKENS: usize = 4;
 ///
 /// # Safety
 /// `panels` leads to all the panels of a strip, each with as many blocks as a row of `inputs`.
-/// `inputs` has a row for each element of `sums`.
+/// `inputs` has a row of blocks for each element of `sums`.
 pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
     s: S,
+    _: L,
     panels: Packed<S, C, K>,
     inputs: Inputs,
     sums: &mut [Strip],
     scratch: &mut Scratch,
 ) {
-    assert!(!matches!(inputs.rounding, Rounding::Float { .. }), "a coded matrix needs int8 inputs");
     sums.fill([0.0; STRIP]);
     let (tokens, blocks) = (sums.len(), panels.blocks());
     let all = Operands {
@@ -50,7 +50,7 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
             let stretch = Unpacked::<Packed<S, C, K>>::CAPACITY;
             for first in (0..blocks).step_by(stretch) {
                 let blocks = stretch.min(blocks - first);
-                let unpacked = Unpacked::new(s, pair, first / C::UNIT_BLOCKS, blocks, scratch);
+                let unpacked = Unpacked::new(s, pair, first..first + blocks, scratch);
                 add_tokens::<L, S, _, 8>(
                     s,
                     unpacked,
@@ -101,7 +101,7 @@ pub unsafe fn multiply_integers<S: Simd, C: Codes<S>, K: Scales>(
     scratch: &mut Scratch,
 ) {
     // SAFETY: the caller's duty.
-    unsafe { multiply::<Integer, S, C, K>(s, panels, inputs, sums, scratch) };
+    unsafe { multiply(s, Integer, panels, inputs, sums, scratch) };
     enable!(
         s,
         for (sums, row) in sums.iter_mut().zip(inputs.words.chunks_exact(inputs.row_words())) {

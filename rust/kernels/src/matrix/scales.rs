@@ -8,7 +8,7 @@ use crate::simd::{MAX_LANES, Simd};
 /// How a block's two vectors of scales, `[a, b]`, turn its codes into weights.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rule {
-    /// `a * (code - zero)`, where `zero` is the middle code.
+    /// `a * (code - zero)`, where `zero` is the middle code. One bit stands for `-a` or `a`.
     Centred,
     /// The same, with `b` in place of `a` for the second half of the block.
     CentredHalves,
@@ -88,6 +88,26 @@ impl Scales for PerGroup {
     unsafe fn load<S: Simd>(s: S, group: *const u8, _: *const u8) -> [S::F; 2] {
         // SAFETY: this is what `pack_group` wrote.
         [unsafe { s.load(group.cast()) }; 2]
+    }
+}
+
+/// An `f16` for each group.
+pub struct HalfPerGroup;
+
+impl Scales for HalfPerGroup {
+    const RULE: Rule = Rule::Centred;
+    const GROUP_BYTES: usize = 2;
+    const BLOCK_BYTES: usize = 0;
+
+    #[inline(always)]
+    fn pack_group(row: &CodedRow, group: usize, mut to: Lane<impl Simd>) {
+        to.put_f16(0, row.scales[group]);
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, group: *const u8, _: *const u8) -> [S::F; 2] {
+        // SAFETY: this is what `pack_group` wrote.
+        [unsafe { s.load_f16(group.cast()) }; 2]
     }
 }
 

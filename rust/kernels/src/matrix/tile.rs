@@ -3,7 +3,7 @@
 use super::panel::Panels;
 use super::scales::Rule;
 use super::strip::STRIP;
-use crate::block::Block;
+use crate::block::{Block, GROUP_BLOCKS};
 use crate::codes::BLOCK_QUADS;
 use crate::simd::Simd;
 
@@ -171,6 +171,86 @@ impl Scaled {
                     }
                     s.store(address, sum);
                 }
+            }
+        }
+    }
+}
+
+/// For codes of up to three values, and scales that hold for a whole group on both sides: the sums
+/// stay integers until the group ends.
+pub struct Grouped;
+
+impl Tile for Grouped {
+    #[inline(always)]
+    unsafe fn add<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
+        s: S,
+        panels: P,
+        operands: Operands,
+    ) {
+        // Each half of a narrow sum takes two products from each quad of its chain.
+        const { assert!(GROUP_BLOCKS * BLOCK_QUADS * 127 * (P::MAX_CODE as usize) << P::LIFT < 1 << 15) };
+        // SAFETY: the caller vouches for all that the loops below reach.
+        enable!(s, unsafe {
+            // Small tiles have registers for a second chain of sums, which takes the odd quads.
+            let chains = if const { V * T <= 4 } { 2 } else { 1 };
+            let mut dots = [[[s.splat_word(0); V]; T]; 2];
+            for unit in 0..operands.blocks.div_ceil(P::UNIT_BLOCKS) {
+                unroll!(place in [0, 1, 2, 3, 4] if < P::UNIT_BLOCKS, {
+                    let block = unit * P::UNIT_BLOCKS + place;
+                    if place > 0 && block >= operands.blocks {
+                        break;
+                    }
+                    let (inputs, at) = (inputs_at(operands, block), BlockIndex { unit, place });
+                    unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+                        match chains {
+                            2 => add_quad::<S, P, V, T, true>(s, panels, &inputs, at, quad, &mut dots[quad % 2]),
+                            _ => add_quad::<S, P, V, T, false>(s, panels, &inputs, at, quad, &mut dots[0]),
+                        }
+                    });
+                    if (block + 1) % GROUP_BLOCKS == 0 || block + 1 == operands.blocks {
+                        Self::end_group::<S, P, V, T>(s, panels, &inputs, at, &dots[..chains], operands);
+                        dots = [[[s.splat_word(0); V]; T]; 2];
+                    }
+                });
+            }
+        })
+    }
+}
+
+impl Grouped {
+    /// Scales the sums of a group whose last block is `at`, and adds them to the floats.
+    ///
+    /// # Safety
+    /// The conditions of [`Tile::add`] hold, and the panels have the block `at`.
+    #[inline(always)]
+    unsafe fn end_group<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
+        s: S,
+        panels: P,
+        inputs: &[&Block; T],
+        at: BlockIndex,
+        chains: &[[[S::W; V]; T]],
+        operands: Operands,
+    ) {
+        let mut scales = [s.splat(0.0); V];
+        for v in 0..V {
+            panels.prefetch_header(s, v, at.unit * P::UNIT_BLOCKS + at.place);
+            // SAFETY: the caller vouches for the panels and the block.
+            scales[v] = unsafe { panels.scales(s, v, at.unit, at.place)[0] };
+        }
+        // A weight is `scale * (step * code - 1)`.
+        let step = 2.0 / f32::from(P::MAX_CODE);
+        for t in 0..T {
+            let factor = s.mul(s.splat(inputs[t].scale), s.splat(step));
+            let offset = s.sub(s.splat(-0.0), s.splat(inputs[t].sum));
+            for v in 0..V {
+                let mut dot = s.widen(chains[0][t][v]);
+                if let Some(lifted) = chains.get(1) {
+                    dot = s.add_words(dot, s.shift_right_signed(s.widen(lifted[t][v]), P::LIFT));
+                }
+                let centred = s.mul_add(s.to_float(dot), factor, offset);
+                let address = operands.skip(t, 0, v * S::LANES).sums;
+                // SAFETY: the caller vouches for the sums.
+                unsafe { s.store(address, s.mul_add(centred, scales[v], s.load(address))) };
             }
         }
     }

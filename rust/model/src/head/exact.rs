@@ -7,7 +7,7 @@ use citric_kernels::{Isa, Rounding};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
 use super::Candidate;
-use crate::linear::{Rounded, Workspace, fill_strips, matrix};
+use crate::linear::{InputForm, Rounded, Workspace, fill_strips, matrix};
 use crate::rows::Rows;
 use crate::{Error, Options};
 
@@ -28,6 +28,7 @@ pub struct ExactHead {
     done: usize,
     logit_scale: f32,
     softcap: Option<f32>,
+    input_form: InputForm,
     rounded: Rounded,
     logits: Rows,
     workspaces: PerWorker<Workspace>,
@@ -61,13 +62,14 @@ impl ExactHead {
         };
         Ok(Self {
             isa: options.isa,
+            input_form: InputForm::new(layout.format(), tensor.input_map(), rounding),
             tensor,
             layout,
             laid_out: None,
             done: 0,
             logit_scale: config.logit_scale,
             softcap: config.logit_softcap,
-            rounded: Rounded::new(options.isa, rounding, team.threads()),
+            rounded: Rounded::new(options.isa, team.threads()),
             logits: Rows::default(),
             workspaces: PerWorker::new(team.threads(), Workspace::default),
             gathered: PerWorker::new(team.threads(), || layout.format().map(gathered)),
@@ -145,8 +147,7 @@ impl ExactHead {
 
     /// Makes the `outputs` rows of `hidden` the current inputs.
     pub(super) fn round(&mut self, team: &Team, hidden: &Rows, outputs: &[usize]) {
-        let map = self.layout.format().and(self.tensor.input_map()).map(|map| &**map);
-        self.rounded.fill(team, hidden.gather(outputs), map, |row| {
+        self.rounded.fill(team, hidden.gather(outputs), &self.input_form, |row| {
             // Scaling the input scales the sketch's bounds along with the logits.
             self.isa.scale(row, self.logit_scale);
         });

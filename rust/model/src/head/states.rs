@@ -11,7 +11,7 @@ use crate::linear::{Kernels, Matrix};
 use crate::profile::Profile;
 use crate::rows::Rows;
 use crate::transformer::{Pass, State, Transformer};
-use crate::{Error, Info, Options, Span};
+use crate::{Error, Info, Options};
 
 /// Multiply-adds to spend: a second or two of a laptop's time.
 const BUDGET: u64 = 200_000_000_000;
@@ -51,12 +51,7 @@ pub fn sample_states(
     for (step, batch) in sequences.chunks(SEQUENCES_PER_STEP).enumerate() {
         report(progress, "Calibrating", step * SEQUENCES_PER_STEP, sequences.len())?;
         let spans = batch.iter().zip(&pages);
-        let spans = spans.map(|(tokens, pages)| Span {
-            tokens,
-            position: 0,
-            pages,
-            outputs: tokens.len() - 1,
-        });
+        let spans = spans.map(|(tokens, pages)| pages.span(tokens, 0, tokens.len() - 1));
         let mut pass = Pass { team, products: &mut *kernels, profile: &Profile::default() };
         let Ok(()) = transformer.forward(&mut pass, state, &Vec::from_iter(spans));
         values.extend_from_slice(state.x.values());

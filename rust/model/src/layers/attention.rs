@@ -3,16 +3,16 @@
 use std::ops::Range;
 
 use citric_checkpoint::{Attention as Weights, Config, KeyValue, LayerConfig};
-use citric_kernels::Floats;
 use citric_kernels::attention::{self, HeadLayout, PAGE_TOKENS, Queries};
 use citric_kernels::matrix::STRIP;
+use citric_kernels::{Activation, Floats};
 use citric_pool::{PerWorker, Team};
 
 use super::Scratch;
 use super::rope::Rope;
 use super::tiles::{self, Tile};
-use crate::batch::Batch;
-use crate::cache::{Cache, PageId};
+use crate::batch::{Batch, PageId};
+use crate::cache::Cache;
 use crate::linear::{Input, Products};
 use crate::ops::Ops;
 use crate::rows::Rows;
@@ -20,7 +20,8 @@ use crate::rows::Rows;
 /// The buffers that all attention layers use, one after the other.
 pub struct Attention {
     rope: Rope,
-    /// Each row's queries, then its keys and its values if the layer has its own.
+    /// Each row's queries, each with its gate if it has one, then its keys and its values if the
+    /// layer has its own.
     projected: Rows,
     /// Each query's running softmax: see [`tiles`].
     states: Floats,
@@ -106,16 +107,17 @@ impl Attention {
         cache: &mut Cache,
     ) {
         let Some(KeyValue { key_norm, .. }) = &weights.key_value else { return };
-        let LayerConfig { heads, kv_heads, head_dim, rope, .. } = config.layers[index];
-        let place = cache.layer(index);
-        let keys_at = (heads * head_dim).next_multiple_of(STRIP);
-        let values_at = keys_at + (kv_heads * head_dim).next_multiple_of(STRIP);
+        let layer @ LayerConfig { kv_heads, head_dim, rope, .. } = config.layers[index];
+        let (place, layout) = (cache.layer(index), cache.head_layout(head_dim));
+        let [queries, keys, _] = layer.attention_rows(config.attention_gate);
+        let keys_at = queries.next_multiple_of(STRIP);
+        let values_at = keys_at + keys.next_multiple_of(STRIP);
 
         let writes = page_writes(batch, place.group);
         let pages = cache.layers_mut(place, writes.iter().map(|write| write.page));
         let mut tasks = Vec::with_capacity(writes.len() * kv_heads);
         for (page, write) in pages.zip(&writes) {
-            let heads = page.chunks_exact_mut(place.layout.page_bytes()).enumerate();
+            let heads = page.chunks_exact_mut(place.head_bytes).enumerate();
             tasks.extend(heads.map(|(kv_head, bytes)| StoreTask { write, kv_head, bytes }));
         }
 
@@ -131,7 +133,7 @@ impl Attention {
                 if config.value_norm {
                     math.isa.rms_norm(value, None, math.eps);
                 }
-                place.layout.store(bytes, position % PAGE_TOKENS, key, value);
+                layout.store(bytes, position % PAGE_TOKENS, key, value);
             }
         });
         ops.lap("caching");
@@ -149,7 +151,9 @@ impl Attention {
         let (layer, place) = (&config.layers[index], cache.layer(index));
         let &LayerConfig { kv_heads, head_dim, rope, window, .. } = layer;
         let (group, query_norm) = (layer.heads / kv_heads, weights.query_norm.as_ref());
-        let (group_width, state_len) = (group * head_dim, place.layout.state_len());
+        let layout = cache.head_layout(head_dim);
+        let (group_width, state_len) = (group * head_dim, layout.state_len());
+        let query_stride = if config.attention_gate { 2 * head_dim } else { head_dim };
 
         let (tiles, states) = tiles::cut(batch, layer, team.threads());
         let mut unassigned = self.states.resize(states * state_len);
@@ -168,9 +172,8 @@ impl Attention {
             let Workspace { heads, scratch } = &mut *self.workspaces.get(worker);
             let values = heads.resize(tile.rows.len() * group_width);
             for (row, queries) in tile.rows.clone().zip(values.chunks_exact_mut(group_width)) {
-                let projected = &self.projected[row][*kv_head * group_width..];
-                queries.copy_from_slice(&projected[..group_width]);
-                for query in queries.chunks_exact_mut(head_dim) {
+                for (head, query) in (*kv_head * group..).zip(queries.chunks_exact_mut(head_dim)) {
+                    query.copy_from_slice(&self.projected[row][head * query_stride..][..head_dim]);
                     math.norm(query, query_norm);
                     self.rope.rotate(math.isa, query, rope, row);
                 }
@@ -178,21 +181,23 @@ impl Attention {
             math.isa.scale(values, config.attention_scale);
             let queries = Queries { values, heads: group, position: tile.position, window };
             let page = |index| cache.head(place, tile.span.page(place.group, index), *kv_head);
-            place.layout.attend(queries, tile.positions(*split), &page, states, scratch);
+            layout.attend(queries, tile.positions(*split), &page, states, scratch);
         });
 
         out.reshape(batch.len(), layer.heads * head_dim);
-        self.fold_splits(team, &tiles, place.layout, group, out);
+        self.fold_splits(team, &tiles, layout, group, config.attention_gate, out);
         ops.lap("attention");
     }
 
-    /// Turns each query's states into its result. `group` heads share each KV head.
+    /// Turns each query's states into its result, times `sigmoid(gate)` if it has one.
+    /// `group` heads share each KV head.
     fn fold_splits(
         &self,
         team: &Team,
         tiles: &[Tile],
         layout: HeadLayout,
         group: usize,
+        has_gate: bool,
         out: &mut Rows,
     ) {
         let (width, head_dim, state_len) = (out.width(), layout.head_dim, layout.state_len());
@@ -210,6 +215,14 @@ impl Attention {
                 folded.copy_from_slice(state(0));
                 (1..tile.splits).for_each(|split| layout.fold(folded, state(split)));
                 layout.finish(folded, result);
+                if has_gate {
+                    let gated = &mut folded[..head_dim];
+                    gated.copy_from_slice(
+                        &self.projected[row][(2 * head + 1) * head_dim..][..head_dim],
+                    );
+                    layout.isa.gate(Activation::Sigmoid, gated, result);
+                    result.copy_from_slice(gated);
+                }
             }
         });
     }

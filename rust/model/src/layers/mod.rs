@@ -1,6 +1,7 @@
 //! The parts of a layer: a file for each mixer and each feed-forward network.
 
 pub mod attention;
+pub mod delta_net;
 pub mod mlp;
 pub mod per_layer;
 mod rope;

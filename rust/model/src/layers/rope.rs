@@ -20,11 +20,13 @@ impl Rope {
     }
 
     pub fn set_positions(&mut self, team: &Team, config: &Config, batch: &Batch) {
-        for (table, frequencies) in self.tables.iter_mut().zip(&config.ropes) {
+        for (table, rope) in self.tables.iter_mut().zip(&config.ropes) {
+            let (frequencies, magnitude) = (&rope.frequencies, rope.magnitude);
             table.reshape(batch.len(), 2 * frequencies.len()).update(team, |row, cos_sin, _| {
                 let (cosines, sines) = cos_sin.split_at_mut(frequencies.len());
                 for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
-                    (*sin, *cos) = (batch.tokens[row].position as f32 * frequency).sin_cos();
+                    let angle = (batch.tokens[row].position as f32 * frequency).sin_cos();
+                    (*sin, *cos) = (magnitude * angle.0, magnitude * angle.1);
                 }
             });
         }
@@ -37,7 +39,8 @@ impl Rope {
     /// Rotates a query or a key of `row`. A layer that has no table leaves it as it is.
     pub fn rotate(&self, isa: Isa, head: &mut [f32], table: Option<usize>, row: usize) {
         if let Some(table) = table {
-            isa.rope(head, &self.tables[table][row]);
+            let cos_sin = &self.tables[table][row];
+            isa.rope(&mut head[..cos_sin.len()], cos_sin);
         }
     }
 }

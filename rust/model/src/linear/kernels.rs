@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use citric_checkpoint::{Linear, Projection, Role};
 use citric_kernels::matrix::{STRIP, Strip};
-use citric_kernels::{Inputs, Isa, Rounding};
+use citric_kernels::{Inputs, Isa};
 use citric_pool::PerWorker;
 
 use super::{Input, Matrix, Products, Rounded, Workspace, fill_strips, joint_width};
@@ -17,18 +17,18 @@ const MOST_LINEARS: usize = 3;
 
 pub struct Kernels {
     isa: Isa,
-    /// One for each matrix of a product, should each have an input map of its own.
+    /// One for each matrix of a product, should each have an input form of its own.
     rounded: [Rounded; MOST_LINEARS],
     workspaces: PerWorker<Workspace>,
 }
 
 impl Kernels {
-    pub fn new(isa: Isa, rounding: Rounding, threads: usize) -> Self {
-        let rounded = std::array::from_fn(|_| Rounded::new(isa, rounding, threads));
+    pub fn new(isa: Isa, threads: usize) -> Self {
+        let rounded = std::array::from_fn(|_| Rounded::new(isa, threads));
         Self { isa, rounded, workspaces: PerWorker::new(threads, Workspace::default) }
     }
 
-    /// Rounds `input` once for each run of matrices that share an input map. Returns, for each
+    /// Rounds `input` once for each run of matrices that share an input form. Returns, for each
     /// matrix, which of `self.rounded` it reads.
     fn round(
         &mut self,
@@ -38,11 +38,11 @@ impl Kernels {
     ) -> [usize; MOST_LINEARS] {
         let mut sources = [0; MOST_LINEARS];
         for (index, Linear { weight, .. }) in linears.iter().enumerate() {
-            if index > 0 && weight.shares_inputs_with(&linears[index - 1].weight) {
+            if index > 0 && weight.input_form.is_same(&linears[index - 1].weight.input_form) {
                 sources[index] = sources[index - 1];
             } else {
                 sources[index] = index;
-                input.round(ops, weight.input_map.as_deref(), &mut self.rounded[index]);
+                input.round(ops, &weight.input_form, &mut self.rounded[index]);
             }
         }
         ops.lap(Phases::of(linears[0].weight.role).rounding);
@@ -130,6 +130,9 @@ impl Phases {
         let (rounding, product) = match role.projection() {
             Some(Query | Key | Value) => ("norm before attention", "query, key, value"),
             Some(Output) => ("rounding after attention", "attention output"),
+            Some(DeltaQkv | DeltaGate) => ("norm before the recurrence", "recurrence inputs"),
+            Some(DeltaBeta | DeltaAlpha) => ("recurrence gates", "recurrence gates"),
+            Some(DeltaOutput) => ("rounding after the recurrence", "recurrence output"),
             Some(Gate | Up) => ("norm before the MLP", "gate and up"),
             Some(Down) => ("rounding in the MLP", "down"),
             Some(PerLayerGate | PerLayerOutput) | None => ("per-layer inputs", "per-layer inputs"),

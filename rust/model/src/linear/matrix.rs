@@ -1,15 +1,15 @@
 //! Laying a checkpoint's tensors out for the kernels, side by side on huge pages.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use citric_checkpoint::{Role, Tensor, Weights};
-use citric_formats::{CodedRow, InputMap};
+use citric_checkpoint::{Config, Role, Tensor, Weights};
+use citric_formats::CodedRow;
 use citric_kernels::matrix::Layout;
 use citric_pack::{Progress, report};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
+use super::rounded::InputForm;
 use super::storage::Storage;
 use crate::{Error, Options};
 
@@ -20,14 +20,8 @@ const CACHE_LINE: usize = 64;
 pub struct Matrix {
     pub role: Role,
     pub layout: Layout,
-    pub input_map: Option<Arc<InputMap>>,
+    pub input_form: InputForm,
     pub storage: Storage,
-}
-
-impl Matrix {
-    pub fn shares_inputs_with(&self, other: &Self) -> bool {
-        self.input_map.as_ref().map(Arc::as_ptr) == other.input_map.as_ref().map(Arc::as_ptr)
-    }
 }
 
 pub fn layout_of(tensor: &Tensor, options: &Options) -> Result<Layout, Error> {
@@ -45,6 +39,7 @@ pub struct LaidOut {
 /// Packs the decoder's matrices into one buffer, in the order in which a token meets them.
 pub fn lay_out(
     weights: Weights<Tensor>,
+    config: &Config,
     options: &Options,
     team: &Team,
     progress: &Progress,
@@ -54,9 +49,10 @@ pub fn lay_out(
         let layout = layout_of(&tensor, options)?;
         let range = total..total + layout.bytes();
         total = range.end.next_multiple_of(CACHE_LINE);
-        let input_map = layout.format().and(tensor.input_map().cloned());
+        let input_form =
+            InputForm::new(layout.format(), tensor.input_map(), options.rounding(config));
         to_pack.push((tensor, layout, range.clone()));
-        Ok::<_, Error>((layout, input_map, range))
+        Ok::<_, Error>((layout, input_form, range))
     })?;
 
     let mut buffer = HugeBuffer::resident(total, team)?;
@@ -67,8 +63,8 @@ pub fn lay_out(
     report(progress, "Loading", total, total)?;
 
     let storage = Storage::anonymous(buffer);
-    let Ok(weights) = placed.try_map(|role, (layout, input_map, range)| {
-        Ok::<_, Infallible>(Matrix { role, layout, input_map, storage: storage.slice(range) })
+    let Ok(weights) = placed.try_map(|role, (layout, input_form, range)| {
+        Ok::<_, Infallible>(Matrix { role, layout, input_form, storage: storage.slice(range) })
     });
     Ok(LaidOut { weights, bytes: total })
 }

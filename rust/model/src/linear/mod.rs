@@ -10,5 +10,5 @@ mod strips;
 pub use kernels::Kernels;
 pub use matrix::Matrix;
 pub use products::{Input, Products, joint_width};
-pub use rounded::Rounded;
+pub use rounded::{InputForm, Rounded};
 pub use strips::{Workspace, fill_strips};

@@ -1,10 +1,9 @@
 //! What a forward pass asks of whoever multiplies by its matrices.
 
 use citric_checkpoint::{Linear, Norm};
-use citric_formats::InputMap;
 use citric_kernels::matrix::STRIP;
 
-use super::Rounded;
+use super::rounded::{InputForm, Rounded};
 use crate::ops::Ops;
 use crate::rows::{Rows, Selection};
 
@@ -25,9 +24,9 @@ impl<'a> Input<'a> {
         Self { rows: x.all(), norm: norm.into() }
     }
 
-    /// Norms the rows, passes them through `map`, and rounds them.
-    pub fn round(self, Ops { team, math, .. }: Ops, map: Option<&InputMap>, out: &mut Rounded) {
-        out.fill(team, self.rows, map, |row| math.norm(row, self.norm));
+    /// Norms the rows, and brings them into `form`.
+    pub fn round(self, Ops { team, math, .. }: Ops, form: &InputForm, out: &mut Rounded) {
+        out.fill(team, self.rows, form, |row| math.norm(row, self.norm));
     }
 }
 

@@ -1,16 +1,49 @@
 //! Activations in the form that the matrix kernels read.
 
-use citric_formats::InputMap;
+use std::sync::Arc;
+
+use citric_formats::{Format, InputMap};
 use citric_kernels::{Floats, Inputs, Isa, Rounding};
 use citric_pool::{PerWorker, Team};
 
 use crate::rows::{Rows, Selection};
 
+/// What a matrix needs done to its inputs.
+#[derive(Clone)]
+pub struct InputForm {
+    map: Option<Arc<InputMap>>,
+    rounding: Rounding,
+}
+
+impl InputForm {
+    /// For a matrix with codes of `format`, or else of floats, in a model that rounds as `usual`.
+    pub fn new(format: Option<Format>, map: Option<&Arc<InputMap>>, usual: Rounding) -> Self {
+        let Some(format) = format else { return Self { map: None, rounding: usual } };
+        let rounding = match (map.map(|map| &**map), format) {
+            // Mixing leaves few outliers, and one trit errs far more than one scale for the token
+            // does. That allows the quicker integer kernel.
+            (Some(InputMap::Mixed { widths, .. }), _) if widths.is_empty() => {
+                Rounding::Token { floor: 1e-20 }
+            }
+            (Some(InputMap::Mixed { .. }), _) => Rounding::Blocks,
+            (Some(map @ InputMap::Qtea { .. }), _) => Rounding::BlocksAndFloats(map.float_cols()),
+            (_, Format::Ternary128 | Format::Binary) => Rounding::Groups,
+            _ if usual == Rounding::Blocks && format.has_whole_groups() => Rounding::Groups,
+            _ => usual,
+        };
+        Self { map: map.cloned(), rounding }
+    }
+
+    /// Whether one rounding of an input serves both.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.rounding == other.rounding
+            && self.map.as_ref().map(Arc::as_ptr) == other.map.as_ref().map(Arc::as_ptr)
+    }
+}
+
 /// Rows that are ready to be multiplied by a matrix.
 pub struct Rounded {
     isa: Isa,
-    /// For inputs that pass through no map.
-    usual: Rounding,
     rounding: Rounding,
     pub rows: Rows,
     cols: usize,
@@ -18,28 +51,27 @@ pub struct Rounded {
 }
 
 impl Rounded {
-    pub fn new(isa: Isa, rounding: Rounding, threads: usize) -> Self {
+    pub fn new(isa: Isa, threads: usize) -> Self {
         Self {
             isa,
-            usual: rounding,
-            rounding,
+            rounding: Rounding::Blocks,
             rows: Rows::default(),
             cols: 1,
             spare: PerWorker::new(threads, Floats::default),
         }
     }
 
-    /// Rounds what `map` makes of the rows of `x`. `prepare` first changes a copy of each.
+    /// Brings the rows of `x` into `form`. `prepare` first changes a copy of each.
     pub fn fill(
         &mut self,
         team: &Team,
         x: Selection,
-        map: Option<&InputMap>,
+        form: &InputForm,
         prepare: impl Fn(&mut [f32]) + Sync,
     ) -> Inputs<'_> {
-        let (len, cols) = (x.len(), x.width());
+        let (len, cols, map) = (x.len(), x.width(), form.map.as_deref());
         self.cols = map.map_or(cols, InputMap::coded_cols);
-        self.rounding = map.map_or(self.usual, rounding_after);
+        self.rounding = form.rounding;
         let mapped_cols = map.map_or(0, InputMap::width);
         self.rows.reshape(len, self.rounding.row_words(self.cols)).update(
             team,
@@ -48,7 +80,7 @@ impl Rounded {
                 let (row, mapped) = spare.resize(cols + mapped_cols).split_at_mut(cols);
                 row.copy_from_slice(&x[index]);
                 prepare(row);
-                map.inspect(|map| map.apply(row, mapped));
+                map.inspect(|map| self.isa.map_inputs(map, row, mapped));
                 self.isa.round(self.rounding, if map.is_some() { mapped } else { row }, words);
             },
         );
@@ -57,15 +89,5 @@ impl Rounded {
 
     pub fn inputs(&self) -> Inputs<'_> {
         Inputs::new(self.rows.as_slice(), self.cols, self.rounding)
-    }
-}
-
-fn rounding_after(map: &InputMap) -> Rounding {
-    match map {
-        // Mixing leaves few outliers, and one trit errs far more than one scale for the token does.
-        // That allows the quicker integer kernel.
-        InputMap::Mixed { widths, .. } if widths.is_empty() => Rounding::Token { floor: 1e-20 },
-        InputMap::Mixed { .. } => Rounding::Blocks,
-        InputMap::Qtea { .. } => Rounding::BlocksAndFloats(map.float_cols()),
     }
 }

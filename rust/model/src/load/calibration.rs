@@ -15,7 +15,7 @@ use crate::ops::Ops;
 use crate::profile::Profile;
 use crate::rows::Rows;
 use crate::transformer::{Pass, State, Transformer};
-use crate::{Error, Options, Span};
+use crate::{Error, Options};
 
 const SEQUENCES: usize = 32;
 const SAMPLED_TOKENS: usize = 32;
@@ -31,8 +31,8 @@ pub fn measure_importance(
     progress: &Progress,
 ) -> Result<Importance, Error> {
     let mut head = ExactHead::new(weights.head.clone(), config, options, team)?;
-    let weights = matrix::lay_out(weights, options, team, progress)?.weights;
-    let kernels = Kernels::new(options.isa, options.rounding(config), team.threads());
+    let weights = matrix::lay_out(weights, config, options, team, progress)?.weights;
+    let kernels = Kernels::new(options.isa, team.threads());
     let mut transformer = Transformer::new(config, weights, options.isa, team.threads());
     // One cache type for all, so that the weights do not depend on the `kv` option.
     let mut state = State::new(Cache::new(config, options.isa, CacheType::F16));
@@ -127,12 +127,7 @@ fn sample_text(
     let outputs: Vec<usize> = (0..SEQUENCES).collect();
     for step in 0..SAMPLED_TOKENS {
         report(progress, "Calibrating", step, SAMPLED_TOKENS)?;
-        let span = |i: usize| Span {
-            tokens: &pending[i],
-            position: positions[i],
-            pages: &pages[i],
-            outputs: 1,
-        };
+        let span = |i: usize| pages[i].span(&pending[i], positions[i], 1);
         let Ok(()) = transformer.forward(
             &mut Pass { team, products, profile: &Profile::default() },
             state,

@@ -2,19 +2,20 @@
 
 use serde_json::Value;
 
-use super::{end_tokens, fused};
+use super::{end_tokens, fused, rope, rotation};
 use crate::model::family::{Family, Sizes};
-use crate::model::layout::{Features, Layout, Projections};
+use crate::model::layout::{DeltaNetLayout, Features, Layout, Projections};
 use crate::model::names::Names;
-use crate::model::rope;
-use crate::read::checks::{checked, finite_values};
+use crate::model::rope::{Rope, intern};
 use crate::read::config::{activation, all_but_every, share_caches};
 use crate::read::fields::{
-    COUNT, FLAG, Fields, HEAD_DIM, LAYERS, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS,
+    COUNT, FLAG, Fields, HEAD_DIM, LAYERS, NUMBER, POSITIONS, SIZE, STATE_DIM, TAPS, TEXT, TOKENS,
 };
 use crate::read::source::Entries;
 use crate::tensor::encoding::Encoding;
-use crate::{Config, Error, LayerConfig, Metadata, Result, TokenRounding};
+use crate::{
+    Config, DeltaNetConfig, Error, HeadOrder, LayerConfig, Metadata, Result, TokenRounding,
+};
 
 /// GGUF also holds things other than models. This says what such a file is.
 fn refuse_other_content(metadata: &Metadata, entries: &Entries) -> Result<()> {
@@ -52,6 +53,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
             "choose a model that generates text",
         ));
     }
+    let rotated_order = rotation::apply(metadata, family, entries)?;
     let table_name = format!("{}.weight", Names::GGUF.embedding);
     let table = entries.get(&table_name).ok_or(Error::MissingTensor(table_name))?;
     let mut ropes = Vec::new();
@@ -62,7 +64,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
         ropes,
         context: fields.required("context_length", POSITIONS)?,
     });
-    fused::split(entries, &config.layers, config.hidden_size)?;
+    fused::split(entries, &config)?;
     config.activation = family.gguf.activation;
     (family.gguf.infer)(&architecture, &mut config);
     apply_keys(fields, family, &mut config)?;
@@ -75,7 +77,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
     config.bos_token = tokenizer.or("bos_token_id", TOKENS, vec![])?.first().copied();
     config.stop_tokens = end_tokens::read(tokenizer)?;
 
-    let names = Names::GGUF;
+    let names = family.gguf.names;
     let has_bias = |name: &str| entries.contains_key(&format!("{}.0.{name}.bias", names.layers));
     let layout = Layout {
         names,
@@ -90,6 +92,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
         tied: !entries.contains_key(&format!("{}.weight", names.head)),
         norm_offset: 0.0,
         interleaved: family.gguf.interleaved,
+        delta_net: DeltaNetLayout { log_rates: false, order: HeadOrder::Tiled, rotated_order },
     };
     Ok((config, layout))
 }
@@ -100,30 +103,25 @@ fn apply_keys(fields: Fields, family: &Family, config: &mut Config) -> Result<()
     if let Some(name) = fields.optional("hidden_activation", TEXT)? {
         config.activation = activation(&name)?;
     }
-    config.attention_scale = nonzero(fields, "attention.scale")?.unwrap_or(config.attention_scale);
+    config.attention_scale = fields.nonzero("attention.scale")?.unwrap_or(config.attention_scale);
     if family.multipliers {
-        config.embedding_scale = nonzero(fields, "embedding_scale")?.unwrap_or(1.0);
-        config.residual_scale = nonzero(fields, "residual_scale")?.unwrap_or(1.0);
+        config.embedding_scale = fields.nonzero("embedding_scale")?.unwrap_or(1.0);
+        config.residual_scale = fields.nonzero("residual_scale")?.unwrap_or(1.0);
         // The key holds a divisor.
-        config.logit_scale = nonzero(fields, "logit_scale")?.unwrap_or(1.0).recip();
+        config.logit_scale = fields.nonzero("logit_scale")?.unwrap_or(1.0).recip();
     }
-    config.logit_softcap = nonzero(fields, "final_logit_softcapping")?;
+    config.logit_softcap = fields.nonzero("final_logit_softcapping")?;
     config.per_layer_input_size =
         fields.optional("embedding_length_per_layer_input", COUNT)?.filter(|&size| size > 0);
     let key = "attention.shared_kv_layers";
     share_caches(config, &fields.name(key), fields.or(key, COUNT, 0)?)
 }
 
-/// GGUF writes "none" as zero.
-fn nonzero(fields: Fields, key: &str) -> Result<Option<f32>> {
-    Ok(fields.optional(key, NUMBER)?.filter(|&value| value > 0.0))
-}
-
 fn layers(
     fields: Fields,
     family: &Family,
     entries: &mut Entries,
-    ropes: &mut Vec<Vec<f32>>,
+    ropes: &mut Vec<Rope>,
 ) -> Result<Vec<LayerConfig>> {
     let count = fields.required("block_count", LAYERS)?;
     let sizes = |key: &str| {
@@ -140,14 +138,6 @@ fn layers(
         }
     };
     let local_dim = fields.or("attention.key_length_swa", HEAD_DIM, global_dim)?;
-    for (key, head_dim) in
-        [("rope.dimension_count", global_dim), ("rope.dimension_count_swa", local_dim)]
-    {
-        if fields.or(key, COUNT, head_dim)? != head_dim {
-            let what = format!("a `{}` other than the head size", fields.name(key));
-            return Err(Error::unsupported(what, "RoPE must turn whole heads"));
-        }
-    }
 
     let window = fields.optional("attention.sliding_window", COUNT)?.filter(|&window| window > 0);
     let pattern = "attention.sliding_window_pattern";
@@ -159,10 +149,17 @@ fn layers(
             None => vec![true; count],
         },
     };
-    let global_rope = global_frequencies(fields, family, entries, global_dim)?;
+    let global_rope = rope::global(fields, family, entries, global_dim)?;
     let local_rope = match family.windows.period() {
         None if local_dim == global_dim => global_rope.clone(),
-        _ => rope::plain(fields.or("rope.freq_base_swa", POSITIVE, 1e4)?, local_dim),
+        _ => rope::local(fields, family, local_dim)?,
+    };
+    let recurrent = match family.attention_period {
+        Some(period) => match fields.per_layer("attention.recurrent_layers", FLAG, count)? {
+            Some(list) => list,
+            None => all_but_every(fields.or("full_attention_interval", SIZE, period)?, count),
+        },
+        None => vec![false; count],
     };
     let has_rope = match (family.gguf.rope_switch, family.no_rope_period) {
         (Some(key), _) if !fields.or(key, FLAG, true)? => vec![false; count],
@@ -170,48 +167,44 @@ fn layers(
         _ => vec![true; count],
     };
     let layer = |index: usize| {
-        let frequencies = if local[index] { &local_rope } else { &global_rope };
-        LayerConfig {
+        let (rope, head_dim) =
+            if local[index] { (&local_rope, local_dim) } else { (&global_rope, global_dim) };
+        Ok(LayerConfig {
             heads: heads[index],
             kv_heads: kv_heads[index],
-            head_dim: 2 * frequencies.len(),
+            head_dim,
             mlp_size: mlp_sizes[index],
             window: window.filter(|_| local[index]),
-            rope: has_rope[index].then(|| rope::intern(ropes, frequencies.clone())),
+            rope: (has_rope[index] && !recurrent[index]).then(|| intern(ropes, rope.clone())),
             kv_source: None,
-        }
+            delta_net: recurrent[index].then(|| delta_net(fields)).transpose()?,
+        })
     };
-    Ok((0..count).map(layer).collect())
+    (0..drop_draft_layers(fields, entries, count)?).map(layer).collect()
 }
 
-fn global_frequencies(
-    fields: Fields,
-    family: &Family,
-    entries: &mut Entries,
-    head_dim: usize,
-) -> Result<Vec<f32>> {
-    if fields.or("rope.scaling.attn_factor", NUMBER, 1.0)? != 1.0 {
-        fields.refuse(&[("rope.scaling.attn_factor", "a factor on RoPE's magnitude")])?;
+fn delta_net(fields: Fields) -> Result<DeltaNetConfig> {
+    let size = |key: &str| fields.required(key, STATE_DIM);
+    Ok(DeltaNetConfig {
+        key_heads: size("ssm.group_count")?,
+        value_heads: size("ssm.time_step_rank")?,
+        key_dim: size("ssm.state_size")?,
+        value_dim: STATE_DIM.read(
+            "ssm.inner_size / ssm.time_step_rank",
+            &(fields.required("ssm.inner_size", SIZE)? / size("ssm.time_step_rank")?).into(),
+        )?,
+        taps: fields.required("ssm.conv_kernel", TAPS)?,
+    })
+}
+
+/// Takes out the last of `count` blocks if they only predict further tokens. Returns how many stay.
+fn drop_draft_layers(fields: Fields, entries: &mut Entries, count: usize) -> Result<usize> {
+    let kept = count.saturating_sub(fields.or("nextn_predict_layers", COUNT, 0)?);
+    let block = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
+    entries.retain(|name, _| block(name).is_none_or(|index| !(kept..count).contains(&index)));
+    if kept < count && !entries.keys().any(|name| block(name).is_some_and(|index| index < kept)) {
+        let reason = "the file is a multi-token head without its model; name the model's own file";
+        return Err(Error::NotAModel(reason.into()));
     }
-    let mut frequencies =
-        rope::plain(fields.or("rope.freq_base", POSITIVE, family.gguf.rope_theta)?, head_dim);
-    match fields.or("rope.scaling.type", TEXT, "linear".into())?.as_str() {
-        "none" => {}
-        "linear" => {
-            let factor =
-                nonzero(fields, "rope.scaling.factor")?.or(nonzero(fields, "rope.scale_linear")?);
-            rope::linear_scaling(&mut frequencies, factor.unwrap_or(1.0));
-        }
-        kind => {
-            let way_out = "the supported ones are none and linear";
-            return Err(Error::unsupported(format!("the RoPE type `{kind}`"), way_out));
-        }
-    }
-    if let Some((name, entry)) = entries.remove_entry("rope_freqs.weight") {
-        let divisors = finite_values(&checked(&name, entry, &[head_dim / 2])?)?;
-        for (frequency, divisor) in frequencies.iter_mut().zip(divisors) {
-            *frequency /= divisor;
-        }
-    }
-    Ok(frequencies)
+    Ok(kept)
 }

@@ -1,29 +1,36 @@
-//! Files that store a layer's query, key and value projections as one tensor, `attn_qkv`.
+//! Files that store several projections of one input as one tensor.
 
 use crate::read::source::{self, Entries, Entry};
 use crate::tensor::encoding::Encoding;
-use crate::{Error, LayerConfig, Result};
+use crate::{Config, Error, Result};
 
-/// Replaces each fused tensor by its three parts, which lie one below the other. Nothing is copied.
-pub fn split(entries: &mut Entries, layers: &[LayerConfig], hidden_size: usize) -> Result<()> {
-    for (index, layer) in layers.iter().enumerate() {
-        let rows = [layer.heads, layer.kv_heads, layer.kv_heads].map(|n| n * layer.head_dim);
-        for (end, cols) in [("weight", Some(hidden_size)), ("bias", None)] {
-            let name = |part: &str| format!("blk.{index}.attn_{part}.{end}");
-            if let Some((fused_name, fused)) = entries.remove_entry(&name("qkv")) {
-                let parts = cut(fused_name, &fused, rows, cols)?;
-                source::extend(
-                    entries,
-                    ["q", "k", "v"].map(name).into_iter().zip(parts).collect(),
-                )?;
+/// Replaces each fused tensor by its parts, which lie one below the other. Nothing is copied.
+pub fn split(entries: &mut Entries, config: &Config) -> Result<()> {
+    for (index, layer) in config.layers.iter().enumerate() {
+        let mut split = |whole: &str, parts: &[&str], rows: &[usize]| {
+            for (end, cols) in [("weight", Some(config.hidden_size)), ("bias", None)] {
+                let name = |stem: &&str| format!("blk.{index}.{stem}.{end}");
+                if let Some((fused_name, fused)) = entries.remove_entry(&name(&whole)) {
+                    let pieces = cut(fused_name, &fused, rows, cols)?;
+                    source::extend(entries, parts.iter().map(name).zip(pieces).collect())?;
+                }
             }
+            Ok::<_, Error>(())
+        };
+        if let Some(sizes) = layer.delta_net {
+            let rows = [sizes.channels(), sizes.value_width()];
+            split("attn_qkv_gate", &["attn_qkv", "attn_gate"], &rows)?;
+            split("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"], &[sizes.value_heads; 2])?;
+        } else {
+            let rows = layer.attention_rows(config.attention_gate);
+            split("attn_qkv", &["attn_q", "attn_k", "attn_v"], &rows)?;
         }
     }
     Ok(())
 }
 
 /// A bias has no `cols`.
-fn cut(name: String, fused: &Entry, rows: [usize; 3], cols: Option<usize>) -> Result<Vec<Entry>> {
+fn cut(name: String, fused: &Entry, rows: &[usize], cols: Option<usize>) -> Result<Vec<Entry>> {
     let shape = |rows: usize| [rows].into_iter().chain(cols).collect::<Vec<_>>();
     let expected = shape(rows.iter().sum());
     if fused.shape != expected {
@@ -45,5 +52,5 @@ fn cut(name: String, fused: &Entry, rows: [usize; 3], cols: Option<usize>) -> Re
         start += len;
         Ok(Entry { shape: shape(rows), bytes, ..fused.clone() })
     };
-    rows.into_iter().map(part).collect()
+    rows.iter().copied().map(part).collect()
 }

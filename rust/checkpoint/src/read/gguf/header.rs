@@ -129,7 +129,10 @@ impl Declared {
             let trailer = data.slice(offset + len, I2_S_TRAILER_BYTES).ok_or_else(cut)?;
             scale = trailer.first_chunk().copied().map(f32::from_le_bytes);
         }
-        Ok((self.name, Entry { encoding: Ok(self.encoding), shape: self.shape, bytes, scale }))
+        Ok((
+            self.name,
+            Entry { encoding: Ok(self.encoding), shape: self.shape, bytes, scale, rotation: None },
+        ))
     }
 }
 
@@ -254,7 +257,8 @@ fn encoding(id: u32) -> Result<Encoding, String> {
         36 => Encoding::I2_S,
         41 => Encoding::Q1_0,
         42 => Encoding::Q2_0,
-        142 => Encoding::Q2_0_G128,
+        142 => Encoding::PQ2_0,
+        143 => Encoding::PTQ1_0,
         _ => {
             let known = UNSUPPORTED.iter().find(|(known, _)| *known == id);
             return Err(known.map_or(id.to_string(), |(_, name)| format!("{name} ({id})")));

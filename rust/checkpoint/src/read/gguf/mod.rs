@@ -4,6 +4,8 @@ mod config;
 mod end_tokens;
 mod fused;
 mod header;
+mod rope;
+mod rotation;
 
 use std::path::{Path, PathBuf};
 

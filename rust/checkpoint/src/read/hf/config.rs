@@ -1,16 +1,17 @@
 //! `config.json`, as models publish it and as `transformers` 5 saves it.
 
-use super::tensors;
+use super::{rope, tensors};
 use crate::model::family::{Family, Sizes, Windows};
-use crate::model::layout::{Features, Layout, Projections};
+use crate::model::layout::{DeltaNetLayout, Features, Layout, Projections};
 use crate::model::names::Names;
-use crate::model::rope::{self, Llama3Scaling};
+use crate::model::rope::{Rope, intern};
 use crate::read::config::{activation, all_but_every, share_caches};
 use crate::read::fields::{
-    COUNT, FLAG, Fields, HEAD_DIM, LAYERS, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS, bad_key,
+    COUNT, FLAG, Fields, HEAD_DIM, LAYERS, NUMBER, POSITIONS, POSITIVE, SIZE, STATE_DIM, TAPS,
+    TEXT, TOKENS,
 };
 use crate::read::source::Entries;
-use crate::{Config, Error, LayerConfig, Metadata, Result, TokenRounding};
+use crate::{Config, DeltaNetConfig, Error, LayerConfig, Metadata, Result, TokenRounding};
 
 const UNSUPPORTED: [(&str, &str); 5] = [
     ("enable_moe_block", "a mixture of experts"),
@@ -62,6 +63,7 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
         )?,
         norm_offset: family.hf.norm_offset,
         interleaved: false,
+        delta_net: DeltaNetLayout::HF,
     };
     Ok((config, layout))
 }
@@ -140,7 +142,7 @@ fn projections(fields: Fields, family: &Family, entries: &Entries) -> Result<Pro
     }
 }
 
-fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<Vec<LayerConfig>> {
+fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Rope>) -> Result<Vec<LayerConfig>> {
     let count = fields.required("num_hidden_layers", LAYERS)?;
     let heads = fields.required("num_attention_heads", SIZE)?;
     let kv_heads = fields.or("num_key_value_heads", SIZE, heads)?;
@@ -166,7 +168,8 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
 
     let has_rope = rope_layers(fields, family, count)?;
 
-    let layer = |(index, local): (usize, bool)| {
+    let layer = |(index, kind): (usize, LayerType)| {
+        let local = kind == LayerType::Local;
         let mut layer = LayerConfig {
             heads,
             kv_heads,
@@ -175,19 +178,34 @@ fn layers(fields: Fields, family: &Family, ropes: &mut Vec<Vec<f32>>) -> Result<
             window: window.filter(|_| local),
             rope: None,
             kv_source: None,
+            delta_net: (kind == LayerType::Recurrent).then(|| delta_net(fields)).transpose()?,
         };
         match overrides {
             Some(overrides) => apply_overrides(overrides, index, &mut layer)?,
             None if !local => layer.head_dim = fields.or("global_head_dim", HEAD_DIM, head_dim)?,
             None => {}
         }
-        if has_rope[index] {
-            let table = frequencies(fields, family, local, layer.head_dim)?;
-            layer.rope = Some(rope::intern(ropes, table));
+        if has_rope[index] && layer.delta_net.is_none() {
+            layer.rope = Some(intern(ropes, rope::read(fields, family, local, layer.head_dim)?));
         }
         Ok(layer)
     };
-    local_layers(fields, family, &has_rope)?.into_iter().enumerate().map(layer).collect()
+    layer_types(fields, family, &has_rope)?.into_iter().enumerate().map(layer).collect()
+}
+
+fn delta_net(fields: Fields) -> Result<DeltaNetConfig> {
+    let gate = fields.or("output_gate_type", TEXT, "silu".into())?;
+    if !["silu", "swish"].contains(&&*gate) {
+        let what = format!("the `output_gate_type` \"{gate}\"");
+        return Err(Error::unsupported(what, "the supported one is swish"));
+    }
+    Ok(DeltaNetConfig {
+        key_heads: fields.required("linear_num_key_heads", STATE_DIM)?,
+        value_heads: fields.required("linear_num_value_heads", STATE_DIM)?,
+        key_dim: fields.required("linear_key_head_dim", STATE_DIM)?,
+        value_dim: fields.required("linear_value_head_dim", STATE_DIM)?,
+        taps: fields.required("linear_conv_kernel_dim", TAPS)?,
+    })
 }
 
 /// For each layer, whether it rotates its queries and keys.
@@ -202,35 +220,61 @@ fn rope_layers(fields: Fields, family: &Family, count: usize) -> Result<Vec<bool
     })
 }
 
-/// For each layer, whether it is of the kind that takes a window.
-fn local_layers(fields: Fields, family: &Family, has_rope: &[bool]) -> Result<Vec<bool>> {
+#[derive(Clone, Copy, PartialEq)]
+enum LayerType {
+    Global,
+    /// Of the kind that takes a window.
+    Local,
+    Recurrent,
+}
+
+fn layer_types(fields: Fields, family: &Family, has_rope: &[bool]) -> Result<Vec<LayerType>> {
     let count = has_rope.len();
-    let is_local = |kind: String| match kind.as_str() {
-        "sliding_attention" => Ok(true),
+    let other = match family.attention_period {
+        Some(_) => ("linear_attention", LayerType::Recurrent),
+        None => ("sliding_attention", LayerType::Local),
+    };
+    let is_other = |name: String| match name.as_str() {
         "full_attention" => Ok(false),
+        name if name == other.0 => Ok(true),
         _ => Err(Error::unsupported(
-            format!("the layer type `{kind}`"),
-            "the supported ones are full_attention and sliding_attention",
+            format!("the layer type `{name}`"),
+            format!("the supported ones are full_attention and {}", other.0),
         )),
     };
-    let mut local = match (fields.per_layer("layer_types", TEXT, count)?, family.windows) {
-        (Some(kinds), _) => kinds.into_iter().map(is_local).collect::<Result<_>>()?,
-        (None, Windows::Never) => vec![false; count],
-        (None, Windows::Always) => vec![true; count],
-        (None, Windows::Upper) => {
+    let mut others = match (fields.per_layer("layer_types", TEXT, count)?, family.attention_period)
+    {
+        (Some(names), _) => names.into_iter().map(is_other).collect::<Result<_>>()?,
+        (None, Some(period)) => {
+            all_but_every(fields.or("full_attention_interval", SIZE, period)?, count)
+        }
+        (None, None) => local_layers(fields, family, has_rope)?,
+    };
+    others[count - 1] &= !family.hf.ends_global;
+    Ok(others
+        .into_iter()
+        .map(|is_other| if is_other { other.1 } else { LayerType::Global })
+        .collect())
+}
+
+/// For each layer of a config that does not list them, whether it takes a window.
+fn local_layers(fields: Fields, family: &Family, has_rope: &[bool]) -> Result<Vec<bool>> {
+    let count = has_rope.len();
+    Ok(match family.windows {
+        Windows::Never => vec![false; count],
+        Windows::Always => vec![true; count],
+        Windows::Upper => {
             let first = fields.required("max_window_layers", COUNT)?;
             (0..count).map(|index| index >= first).collect()
         }
-        (None, Windows::WithoutRope) => {
+        Windows::WithoutRope => {
             let is_on = fields.or("use_sliding_window", FLAG, false)?;
             has_rope.iter().map(|has_rope| is_on && !has_rope).collect()
         }
-        (None, Windows::AllButEvery(period)) => {
+        Windows::AllButEvery(period) => {
             all_but_every(fields.or("sliding_window_pattern", SIZE, period)?, count)
         }
-    };
-    local[count - 1] &= !family.hf.ends_global;
-    Ok(local)
+    })
 }
 
 /// `per_layer_config` is keyed by layer numbers, which may have leading zeros.
@@ -253,61 +297,4 @@ fn apply_overrides(overrides: Fields, index: usize, layer: &mut LayerConfig) -> 
         }
     }
     Ok(())
-}
-
-fn frequencies(fields: Fields, family: &Family, local: bool, head_dim: usize) -> Result<Vec<f32>> {
-    let own_rope = local && family.windows.period().is_some();
-    let kind = if local { "sliding_attention" } else { "full_attention" };
-    let saved = match fields.object("rope_parameters")? {
-        Some(all) if family.windows.period().is_some() => all.object(kind)?,
-        all => all,
-    };
-    let published = if own_rope { None } else { fields.object("rope_scaling")? };
-
-    let mut theta =
-        fields.or(if own_rope { "rope_local_base_freq" } else { "rope_theta" }, POSITIVE, 1e4)?;
-    for parameters in [saved, published].into_iter().flatten() {
-        theta = parameters.or("rope_theta", POSITIVE, theta)?;
-    }
-    let none = Metadata::new();
-    let parameters = published.or(saved).unwrap_or(Fields::new(&none, ""));
-    let rope_type =
-        parameters.or("rope_type", TEXT, parameters.or("type", TEXT, "default".into())?)?;
-    let key = "partial_rotary_factor";
-    let share = parameters.or(key, POSITIVE, fields.or(key, POSITIVE, 1.0)?)?;
-    if share != 1.0 && rope_type != "proportional" {
-        return Err(Error::unsupported(
-            format!("a `{key}` of {share}"),
-            "RoPE must turn whole heads",
-        ));
-    }
-
-    let mut frequencies = rope::plain(theta, head_dim);
-    let number = |key| parameters.required(key, POSITIVE);
-    match rope_type.as_str() {
-        "default" => {}
-        "linear" => rope::linear_scaling(&mut frequencies, number("factor")?),
-        "llama3" => {
-            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
-            if high <= low {
-                return Err(bad_key("high_freq_factor", high, "above `low_freq_factor`"));
-            }
-            let factor = number("factor")?;
-            let original_context = number("original_max_position_embeddings")?;
-            rope::llama3_scaling(
-                &mut frequencies,
-                Llama3Scaling { factor, low, high, original_context },
-            );
-        }
-        "proportional" => {
-            let turning = (share * head_dim as f32 / 2.0) as usize;
-            frequencies.iter_mut().skip(turning).for_each(|frequency| *frequency = 0.0);
-            rope::linear_scaling(&mut frequencies, parameters.or("factor", POSITIVE, 1.0)?);
-        }
-        _ => {
-            let way_out = "the supported ones are default, linear, llama3 and proportional";
-            return Err(Error::unsupported(format!("the RoPE type `{rope_type}`"), way_out));
-        }
-    }
-    Ok(frequencies)
 }

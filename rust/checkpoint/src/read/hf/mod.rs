@@ -1,6 +1,7 @@
 //! Hugging Face's layout: safetensors files with JSON beside them. Citric's file is one of these.
 
 mod config;
+mod rope;
 mod tensors;
 
 use std::collections::BTreeSet;
@@ -14,6 +15,9 @@ use crate::tensor::mapping::Bytes;
 use crate::{Error, Metadata, Result};
 
 pub const INDEX: &str = "model.safetensors.index.json";
+
+/// Lists the matrices of a model like Ternary Bonsai 2 that need their inputs rotated.
+const ROTATIONS: &str = "hadamard_packing.json";
 
 /// Parsed JSON takes many times its bytes. The index of a hundred layers has 0.2 MB.
 const MAX_JSON_BYTES: usize = 4 << 20;
@@ -42,6 +46,10 @@ pub fn open(path: &Path) -> Result<Source> {
 
 /// Opens safetensors files whose config is in `folder`.
 pub fn open_files(folder: &Path, files: Vec<MappedFile>) -> Result<Source> {
+    if folder.join(ROTATIONS).exists() {
+        let what = format!("a safetensors model whose matrices are stored rotated ({ROTATIONS})");
+        return Err(Error::unsupported(what, "use its GGUF file"));
+    }
     let mut entries = Entries::new();
     for file in &files {
         safetensors::add_tensors(&mut entries, file)?;

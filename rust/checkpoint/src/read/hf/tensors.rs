@@ -6,9 +6,11 @@ pub fn is_citric(entries: &Entries) -> bool {
     entries.keys().any(|name| name.ends_with("_proj.scale"))
 }
 
-/// Whether a tensor serves images or sound, or is a table that the config gives anyway.
+/// Whether a tensor serves images, sound or multi-token prediction, or is a table that the config gives anyway.
 pub fn is_unused(name: &str) -> bool {
-    const MULTIMODAL_PREFIXES: [&str; 5] = [
+    const PREFIXES: [&str; 7] = [
+        "mtp.",
+        "visual.",
         "vision_tower.",
         "audio_tower.",
         "multi_modal_projector.",
@@ -16,8 +18,7 @@ pub fn is_unused(name: &str) -> bool {
         "embed_audio.",
     ];
     let part = name.strip_prefix("model.").unwrap_or(name);
-    MULTIMODAL_PREFIXES.iter().any(|prefix| part.starts_with(prefix))
-        || name.ends_with("rotary_emb.inv_freq")
+    PREFIXES.iter().any(|prefix| part.starts_with(prefix)) || name.ends_with("rotary_emb.inv_freq")
 }
 
 /// What goes before the text model's names, and the head's name.

@@ -38,9 +38,12 @@ pub fn codes(encoding: Encoding, tensor: &[u8], row: usize, codes: &mut [u8]) {
         Encoding::Q2_0 => blocks::<18, 64>(stored(row), codes, |block, codes| {
             look_up(&PAIRS_OF, &block[2..], codes);
         }),
-        Encoding::Q2_0_G128 => blocks::<34, 128>(stored(row), codes, |block, codes| {
-            look_up(&PAIRS_OF, &block[2..], codes);
-        }),
+        Encoding::PTQ1_0 => blocks::<28, 128>(stored(row), codes, ptq1_0),
+        Encoding::Q2_0_G128 | Encoding::PQ2_0 => {
+            blocks::<34, 128>(stored(row), codes, |block, codes| {
+                look_up(&PAIRS_OF, &block[2..], codes);
+            })
+        }
         _ => unreachable!("{encoding:?} is not ternary"),
     }
 }
@@ -48,7 +51,7 @@ pub fn codes(encoding: Encoding, tensor: &[u8], row: usize, codes: &mut [u8]) {
 /// A block's scale and the bytes of its codes, for the types that have a scale in each block.
 pub fn split_block(encoding: Encoding, block: &[u8]) -> (f32, &[u8]) {
     match encoding {
-        Encoding::TQ1_0 | Encoding::TQ2_0 => {
+        Encoding::TQ1_0 | Encoding::TQ2_0 | Encoding::PTQ1_0 => {
             let (codes, scale) = block.split_at(block.len() - 2);
             (half(scale), codes)
         }
@@ -93,16 +96,24 @@ pub fn trit5(bytes: &[u8], codes: &mut [u8]) {
     tail.copy_from_slice(&TRITS_OF[usize::from(bytes[last])][..tail.len()]);
 }
 
-/// A byte is a base-3 fraction of 256. Runs of 32, 16 and 4 bytes give 5, 5 and 4 planes.
+/// Each byte is a base-3 fraction of 256, and digit `n` of them all makes the `n`th plane of codes.
+#[inline(always)]
+fn fractions(bytes: &[u8], codes: &mut [u8]) {
+    for (plane, power) in codes.chunks_exact_mut(bytes.len()).zip([1, 3, 9, 27, 81]) {
+        map(bytes, plane, |byte| ((u16::from(byte.wrapping_mul(power)) * 3) >> 8) as u8);
+    }
+}
+
 #[inline(always)]
 fn tq1_0(block: &[u8; 54], codes: &mut [u8; 256]) {
-    #[inline(always)]
-    fn run(bytes: &[u8], codes: &mut [u8]) {
-        for (plane, power) in codes.chunks_exact_mut(bytes.len()).zip([1, 3, 9, 27, 81]) {
-            map(bytes, plane, |byte| ((u16::from(byte.wrapping_mul(power)) * 3) >> 8) as u8);
-        }
-    }
-    run(&block[..32], &mut codes[..160]);
-    run(&block[32..48], &mut codes[160..240]);
-    run(&block[48..52], &mut codes[240..]);
+    fractions(&block[..32], &mut codes[..160]);
+    fractions(&block[32..48], &mut codes[160..240]);
+    fractions(&block[48..52], &mut codes[240..]);
+}
+
+#[inline(always)]
+fn ptq1_0(block: &[u8; 28], codes: &mut [u8; 128]) {
+    fractions(&block[..16], &mut codes[..80]);
+    fractions(&block[16..24], &mut codes[80..120]);
+    fractions(&block[24..26], &mut codes[120..]);
 }
