@@ -106,6 +106,9 @@ class LLM:
         ids = like.prompt_ids if like else self.prompt_ids(prompt, variables, limited=True)
         tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
         constraint = like.constraint if like else self._grammar(params, form)
+        if constraint and not like and _is_chat(prompt) and self._opens_thinking(ids):
+            # A constrained reply starts with its answer, which must not stand inside the thinking.
+            ids = self.prompt_ids(prompt, variables | {"enable_thinking": False}, limited=True)
         parser, markers = (
             self._parser(ids, params, form, may_think=constraint is None)
             if _is_chat(prompt)
@@ -225,12 +228,16 @@ class LLM:
         if thinking is None and form is None:
             return None, set()
         markers = [form.opener, form.closer, *form.inner_markers] if form else []
-        is_thinking = False
-        if thinking:
-            markers += thinking.markers
-            is_thinking = self.detokenize(ids[-12:], False).rstrip().endswith(thinking.opener)
-        names = [tool["function"]["name"] for tool in params.callable_tools]
-        return ReplyParser(thinking, is_thinking, form, names), self._control_ids(markers)
+        markers += thinking.markers if thinking else ()
+        functions = (tool["function"] for tool in params.callable_tools)
+        tools = {it["name"]: it.get("parameters") or {} for it in functions}
+        parser = ReplyParser(thinking, may_think and self._opens_thinking(ids), form, tools)
+        return parser, self._control_ids(markers)
+
+    def _opens_thinking(self, ids: Sequence[int]) -> bool:
+        thinking = self._chat_format.thinking
+        tail = self.detokenize(ids[-12:], False).rstrip()
+        return thinking is not None and tail.endswith(thinking.opener)
 
     def _control_ids(self, spellings: Iterable[str | None]) -> set[int]:
         ids = (self.tokenizer.control_id(spelling) for spelling in spellings if spelling)

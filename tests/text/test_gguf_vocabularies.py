@@ -114,6 +114,7 @@ CHECKSUMS = {
     3661646067: "llama-bpe llama3 llama-v3 falcon3 falcon_e falcon-h1 lfm2 midm-2.0 "
     "dbrx smaug-bpe minicpm5",
     1232135864: "qwen2 deepseek-r1-qwen megrez kormo stablelm2",
+    3363285225: "qwen35",
     422078783: "tekken pixtral",
     2228736430: "gpt-4o llama4",
     2836711645: "smollm refact starcoder command-r minerva-7b",

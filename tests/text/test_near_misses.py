@@ -132,7 +132,7 @@ def test_a_call_after_an_unreadable_one_counts():
 
 
 def test_each_unreadable_call_is_tried_only_a_few_times(monkeypatch):
-    monkeypatch.setattr("citric_rs.replies.parser.read_calls", read := Mock(return_value=[]))
+    monkeypatch.setattr("citric_rs.chat.calls.form.read_calls", read := Mock(return_value=[]))
     text = marked(Qwen, "{oops}") * 500
     assert split(Qwen, text) == (text, [])
     assert 500 <= read.call_count < 20 * 500

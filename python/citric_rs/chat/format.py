@@ -10,6 +10,7 @@ from citric_rs.chat.calls.form import CallForm
 from citric_rs.chat.calls.gemma4 import Gemma4
 from citric_rs.chat.calls.llama3 import Llama3
 from citric_rs.chat.calls.qwen import Qwen
+from citric_rs.chat.calls.xml import Xml
 from citric_rs.errors import RequestError
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ THINKING = (
     Thinking("<think>", "</think>"),  # Qwen
     Thinking("<|channel>thought", "<channel|>"),  # Gemma 4
 )
-CALL_FORMS = (Gemma4(), Qwen(), Llama3())
+CALL_FORMS = (Gemma4(), Qwen(), Xml(), Llama3())
 
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 """Where a message may hold its reasoning. `Completion` uses the first and the server the second."""

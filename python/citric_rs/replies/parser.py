@@ -1,13 +1,14 @@
 """Sorts a chat reply's text, as it grows, into thinking, answer and calls to tools."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
 from citric_rs.chat.calls.form import CallForm
-from citric_rs.chat.calls.reader import Call, read_calls
+from citric_rs.chat.calls.reader import Call
 from citric_rs.chat.format import Thinking
+from citric_rs.support.converters import Schema
 
 # Bounds the work on a reply that is one unreadable call after another.
 _MOST_CLOSERS_TRIED = 8
@@ -33,7 +34,7 @@ class ReplyParser:
         thinking: Thinking | None,
         is_thinking: bool,
         form: CallForm | None,
-        tools: Collection[str],
+        tools: Mapping[str, Schema],
     ) -> None:
         """`is_thinking` says that the prompt has opened the thinking already."""
         self._thinking, self._form, self._tools = thinking, form, tools
@@ -94,13 +95,13 @@ class ReplyParser:
         # An argument may spell the closer, so each one is tried.
         for end in islice(re.finditer(re.escape(closer), body), _MOST_CLOSERS_TRIED):
             is_new = end.end() > self._searched
-            if is_new and (calls := read_calls(body[: end.start()], self._tools)):
+            if is_new and (calls := self._form.read(body[: end.start()], self._tools)):
                 self._parsed.calls += calls
                 return self._pass_marker(self._answer, body[end.end() :])
         self._searched = len(body)
         if not self._ended:
             return False
-        if calls := read_calls(body, self._tools):
+        if calls := self._form.read(body, self._tools):
             self._parsed.calls += calls
             return self._pass_marker(self._answer, "")
         # The calls after one that cannot be read still count.
@@ -111,9 +112,10 @@ class ReplyParser:
 
     def _unmarked_calls(self) -> bool:
         """Without an opener, only a whole reply that names the tools on offer is taken as calls."""
+        assert self._form
         if not self._ended:
             return False
-        calls = read_calls(self._held, self._tools)
+        calls = self._form.read(self._held, self._tools)
         if calls and all(name in self._tools for name, _ in calls):
             self._parsed.calls += calls
             self._held = ""

@@ -28,6 +28,8 @@ _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+|" + _SIGNS + r"|\s+(?!\S)|\s+"
 _LLAMA3 = _WORDS + r"|\p{N}{1,3}|" + _SIGNS + r"[\r\n]*|" + _SPACES
 _QWEN2 = _WORDS + r"|\p{N}|" + _SIGNS + r"[\r\n]*|" + _SPACES
+_MARKED_WORDS = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+"
+_QWEN35 = _MARKED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
 _TEKKEN = _CASED_WORDS + r"|\p{N}|" + _SIGNS + r"[\r\n/]*|" + _SPACES
 _GPT4O = rf"{_CASED_WORDS}{_CONTRACTION}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 _MINICPM5 = _WORDS + r"|\p{N}+|" + _SIGNS + r"[\r\n]*|" + _SPACES
@@ -62,6 +64,7 @@ _NAMES = {
     ),
     "dbrx smaug-bpe": Splitter((_LLAMA3,)),
     "qwen2 deepseek-r1-qwen": Splitter((_QWEN2,), nfc=True),
+    "qwen35": Splitter((_QWEN35,), nfc=True),
     "megrez kormo stablelm2": Splitter((_QWEN2,)),
     "tekken pixtral": Splitter((_TEKKEN,), ignore_merges=True, add_bos=True),
     "gpt-4o llama4": Splitter((_GPT4O,)),

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from citric_rs.chat.calls.lark import Lark, literal
+from citric_rs.chat.calls.reader import Call, read_calls
 from citric_rs.support.converters import Schema
 
 if TYPE_CHECKING:
@@ -37,6 +38,10 @@ class CallForm(ABC):
         named = [f"[{name}(" for name in tools]
         named += [f"call:{name}{{" for name in tools] + [f"<function={name}>" for name in tools]
         return [lead + start for lead in _LEADS for start in objects] + named
+
+    def read(self, text: str, tools: Mapping[str, Schema]) -> list[Call]:
+        """The calls that `text` consists of. `tools` has each tool's parameters, by its name."""
+        return read_calls(text, tools)
 
     @abstractmethod
     def is_taught_by(self, template: str) -> bool:

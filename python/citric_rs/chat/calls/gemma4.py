@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from citric_rs.chat.calls.form import CallForm
-from citric_rs.chat.calls.lark import Lark, literal
+from citric_rs.chat.calls.lark import NOTES, Lark, literal
 from citric_rs.support.converters import Schema
 
 
@@ -17,7 +17,6 @@ class Gemma4(CallForm):
     opener, closer, separator = "<|tool_call>", "<tool_call|>", ""
     inner_markers, end_markers = (QUOTE,), ("<|tool_response>",)
 
-    _NOTES = frozenset(("description", "title", "default", "examples"))
     _MOST_KEYS = 200
     """The rule for an object grows as the square of its optional keys."""
 
@@ -33,7 +32,7 @@ class Gemma4(CallForm):
         """Plain schemas get the model's own notation. JSON serves for all the others."""
         if not isinstance(schema, Mapping):
             return lark.json({"allOf": [schema]})
-        quote, keys = lark.marker(self.QUOTE), schema.keys() - self._NOTES - {"type"}
+        quote, keys = lark.marker(self.QUOTE), schema.keys() - NOTES - {"type"}
         match schema:
             case _ if lark.tokenizer.control_id(self.QUOTE) is None:
                 pass
@@ -59,8 +58,7 @@ class Gemma4(CallForm):
                     for key, value in sorted(properties.items(), key=lambda item: str(item[0]))
                 }
                 return lark.rule(f'"{{" {_listed(pairs)} "}}"')
-        needed = ("$defs", "definitions") if "$ref" in repr(schema) else ()
-        return lark.json({key: root[key] for key in needed if key in root} | dict(schema))
+        return lark.json_within(schema, root)
 
 
 def _listed(rules: Mapping[str, bool]) -> str:

@@ -11,6 +11,9 @@ from citric_rs.text.constraints import check_grammar_length, schema_source
 if TYPE_CHECKING:
     from citric_rs.text.tokenizer import Tokenizer
 
+NOTES = frozenset(("description", "title", "default", "examples"))
+"""The keywords of a schema that constrain nothing."""
+
 
 class Lark:
     """A grammar that is being written."""
@@ -20,10 +23,11 @@ class Lark:
         self._rules: list[str] = []
         self._written = self._read = 0
 
-    def rule(self, body: str) -> str:
+    def rule(self, body: str, *, lazy: bool = False) -> str:
+        """A `lazy` rule is one pattern, which ends at its first match."""
         self._written += len(body)
         check_grammar_length(self._written)
-        self._rules.append(f"rule_{len(self._rules)}: {body}")
+        self._rules.append(f"rule_{len(self._rules)}{'[lazy]' if lazy else ''}: {body}")
         return f"rule_{len(self._rules) - 1}"
 
     def json(self, schema: Schema) -> str:
@@ -31,6 +35,11 @@ class Lark:
         self._read += len(repr(schema))
         check_grammar_length(self._read)
         return self.rule(f"%json {source}")
+
+    def json_within(self, schema: Schema, root: Schema) -> str:
+        """For a part of `root`, which may refer to its definitions."""
+        needed = ("$defs", "definitions") if "$ref" in repr(schema) else ()
+        return self.json({key: root[key] for key in needed if key in root} | dict(schema))
 
     def marker(self, text: str) -> str:
         """A control token, or else plain text."""

@@ -52,15 +52,24 @@ def read_calls(text: str, tools: Collection[str]) -> list[Call]:
         rest = _without_filler(_PIECE.sub(_as_json, text))
         while rest:
             call, rest = _first_call(rest, tools)
-            # NaN and lone surrogates raise here, since no client could be sent them.
-            json.dumps(call, ensure_ascii=False, allow_nan=False).encode()
-            if is_deeper(call[1], _MOST_ARGUMENT_DEPTH):
-                return []
-            calls.append(call)
+            calls.append(sendable(call))
             rest = _without_filler(rest)
     except (ValueError, RecursionError):
         return []
     return calls
+
+
+def sendable(call: Call) -> Call:
+    """Raises `ValueError` for NaN, a lone surrogate, or nesting that no client could send back."""
+    json.dumps(call, ensure_ascii=False, allow_nan=False).encode()
+    if is_deeper(call[1], _MOST_ARGUMENT_DEPTH):
+        raise ValueError("the arguments nest too deeply")
+    return call
+
+
+def read_value(text: str) -> Any:
+    """One value in JSON or in Python's spelling. Anything else raises `ValueError`."""
+    return _DECODER.decode(_PIECE.sub(_as_json, text))
 
 
 def _as_json(piece: re.Match[str]) -> str:
@@ -121,7 +130,7 @@ def _arguments(value: Any) -> dict[str, Any]:
     if value in (None, "", []):
         return {}
     if isinstance(value, str):
-        value = _DECODER.decode(_PIECE.sub(_as_json, value))
+        value = read_value(value)
     if not isinstance(value, dict):
         raise ValueError("the arguments have no names")
     return value
