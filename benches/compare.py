@@ -30,7 +30,7 @@ from compare_report import EXACT, OURS
 from peers import IK, LLAMA, Peer
 
 DECODE_TOKENS, PROMPT_TOKENS = 64, 512
-STREAMS, STREAM_TOKENS = 32, 16
+STREAM_TOKENS = 16
 LONG_PROMPT, LONG_DECODE = 4096 - 32, 32
 
 # A peer at this share of the other's speed or more is timed in every round.
@@ -51,10 +51,10 @@ def _long_figures(rates: tuple[float, float]) -> Figures:
 
 
 def _our_decode(llm: LLM) -> Figures:
-    figures = {"decode": measure.decode(llm, DECODE_TOKENS)}
-    if llm.info.head == "sketch":
-        figures["sampled"] = measure.decode(llm, DECODE_TOKENS, **measure.SAMPLED)
-    return figures
+    return {
+        "decode": measure.decode(llm, DECODE_TOKENS),
+        "sampled": measure.decode(llm, DECODE_TOKENS, **measure.SAMPLED),
+    }
 
 
 def _their_decode(peer: Peer, file: Path, flash: bool) -> Figures:
@@ -62,25 +62,29 @@ def _their_decode(peer: Peer, file: Path, flash: bool) -> Figures:
     return dict.fromkeys(("decode", "sampled"), peer.decode(file, flash, DECODE_TOKENS))
 
 
-MEASURES = {
-    "decode": Measure(_our_decode, _their_decode),
-    "prompt": Measure(
-        lambda llm: {"prompt": measure.prompt(llm, PROMPT_TOKENS)},
-        lambda peer, file, flash: {"prompt": peer.prompt(file, flash, PROMPT_TOKENS)},
-    ),
-    "streams": Measure(
-        lambda llm: {"streams": measure.streams(llm, STREAMS, STREAM_TOKENS)},
-        lambda peer, file, flash: {
-            "streams": peer.batched(file, flash, STREAMS, 1, STREAM_TOKENS)[1]
-        },
-    ),
-    "long": Measure(
-        lambda llm: _long_figures(measure.at_depth(llm, LONG_PROMPT, LONG_DECODE)),
-        lambda peer, file, flash: _long_figures(
-            peer.batched(file, flash, 1, LONG_PROMPT, LONG_DECODE)
+def _streams(count: int) -> Measure:
+    name = f"{count} streams"
+    return Measure(
+        lambda llm: {name: measure.streams(llm, count, STREAM_TOKENS)},
+        lambda peer, file, flash: {name: peer.batched(file, flash, count, 1, STREAM_TOKENS)[1]},
+    )
+
+
+def _measures(model: peer_models.Model) -> dict[str, Measure]:
+    return {
+        "decode": Measure(_our_decode, _their_decode),
+        "prompt": Measure(
+            lambda llm: {"prompt": measure.prompt(llm, PROMPT_TOKENS)},
+            lambda peer, file, flash: {"prompt": peer.prompt(file, flash, PROMPT_TOKENS)},
         ),
-    ),
-}
+        "streams": _streams(model.streams),
+        "long": Measure(
+            lambda llm: _long_figures(measure.at_depth(llm, LONG_PROMPT, LONG_DECODE)),
+            lambda peer, file, flash: _long_figures(
+                peer.batched(file, flash, 1, LONG_PROMPT, LONG_DECODE)
+            ),
+        ),
+    }
 
 
 class Contest:
@@ -104,7 +108,9 @@ class Contest:
         return self.rounds[-1]
 
     def _time_ours(self) -> dict[str, Figures]:
-        figures = {name: self.test.ours(llm) for name, llm in self.ours.items()}
+        figures = {OURS: self.test.ours(self.ours[OURS])}
+        if EXACT in self.ours:
+            figures[EXACT] = {"decode": measure.decode(self.ours[EXACT], DECODE_TOKENS)}
         if "decode" in figures[OURS]:
             info = self.ours[OURS].info
             read_rate = _core.limits(info.threads)["read_bytes_per_second"]
@@ -187,7 +193,7 @@ def prepare(
 @click.option(
     "--measure",
     "measures",
-    type=click.Choice(list(MEASURES)),
+    type=click.Choice(["decode", "prompt", "streams", "long"]),
     multiple=True,
     default=["decode", "prompt", "streams"],
     help="Default: all but long, which is a prompt and decoding that end at 4,096 tokens.",
@@ -223,18 +229,20 @@ def run(
         return len(record["rounds"]) < pairs and time.monotonic() < deadline
 
     for name, tests in records.items():
-        if not any(map(is_due, tests.values())):
+        model = peer_models.MODELS[name]
+        able = [peer for peer in peers if peer.name in model.peers]
+        files = {peer: peer_models.peer_file(gguf, name, peer) for peer in able}
+        if not files:
             continue
-        files = {peer: peer_models.peer_file(gguf, name, peer) for peer in peers}
         with ExitStack() as stack:
             loaded: dict[str, LLM] = {}
             for test, record in tests.items():
-                heads = [OURS, EXACT] if test == "decode" else [OURS]
+                heads = [OURS, EXACT] if test == "decode" and model.has_sketch else [OURS]
                 while is_due(record):
                     for head in set(heads) - set(loaded):
                         loaded[head] = stack.enter_context(_load(gguf, name, head, threads))
                     ours = {head: loaded[head] for head in heads}
-                    figures = Contest(MEASURES[test], record, files, ours).play_round()
+                    figures = Contest(_measures(model)[test], record, files, ours).play_round()
                     click.echo(f"{name} {compare_report.round_line(figures)}", err=True)
                     output.write_text(json.dumps(data, indent=1) + "\n")
 
@@ -246,10 +254,11 @@ def run(
 
 
 def _load(folder: Path, name: str, engine: str, threads: int) -> LLM:
+    model = peer_models.MODELS[name]
     llm = citric_rs.load(
         peer_models.our_model(folder, name),
-        head="exact" if engine == EXACT else "sketch",
-        sketch_candidates=peer_models.MODELS[name].shortlist,
+        head="sketch" if engine == OURS and model.has_sketch else "exact",
+        sketch_candidates=model.shortlist,
         threads=threads,
         prefix_cache=False,
     )

@@ -18,7 +18,8 @@ TITLES = {
     "decode": "Decode",
     "sampled": "Decode at temperature 1",
     "prompt": "Prompt of 512",
-    "streams": "32 streams",
+    "16 streams": "16 streams",
+    "32 streams": "32 streams",
     "long prompt": "Prompt of 4,064",
     "long decode": "Decode at 4,096",
 }
@@ -61,7 +62,7 @@ def results(data: Mapping[str, Any]) -> list[Result]:
 def table(data: Mapping[str, Any]) -> str:
     rows = []
     for result in results(data):
-        for engine in (OURS, EXACT) if result.figure == "decode" else (OURS,):
+        for engine in (OURS, EXACT) if result.rate(EXACT) else (OURS,):
             title = TITLES[result.figure]
             if engine == EXACT:
                 title += ", exact head"
@@ -92,26 +93,27 @@ def summary(data: Mapping[str, Any]) -> str:
         ("sampled", OURS),
         ("decode", EXACT),
         ("prompt", OURS),
-        ("streams", OURS),
+        ("16 streams", OURS),
+        ("32 streams", OURS),
     ]
 
     def ratio(name: str, figure: str, engine: str) -> str:
         result = found.get((name, figure))
-        return "" if result is None else f"{median(result.ratios(engine)):.1f}"
+        return f"{median(result.ratios(engine)):.1f}" if result and result.rate(engine) else ""
 
     rows = [
         [
             model.title,
-            f"random; fixed shortlist of {model.shortlist:,}"
-            if model.shortlist
-            else "real; sketch",
+            model.head,
             *(ratio(name, *cell) for cell in cells),
         ]
         for name, model in MODELS.items()
         if name in data["models"]
     ]
     columns = ["Model", "Weights; head", "Greedy", "Temperature 1", "Greedy, exact head"]
-    return tables.table([*columns, TITLES["prompt"], TITLES["streams"]], rows, 2) + _caption(data)
+    return tables.table([*columns, *(TITLES[name] for name, _ in cells[3:])], rows, 2) + _caption(
+        data
+    )
 
 
 def _caption(data: Mapping[str, Any]) -> str:
@@ -123,12 +125,10 @@ def chart(data: Mapping[str, Any], path: Path) -> None:
 
     found = results(data)
     models = list(dict.fromkeys(result.model for result in found))
-    figures = [
-        name for name in ("decode", "prompt", "streams") if name in {r.figure for r in found}
-    ]
+    figures = [name for name in ("decode", "prompt") if name in {r.figure for r in found}]
     if not figures:
         return
-    canvas = Figure(figsize=(2.5 + 3 * len(figures), 1.2 + 0.9 * len(models)), layout="constrained")
+    canvas = Figure(figsize=(2.5 + 4 * len(figures), 1.2 + 0.7 * len(models)), layout="constrained")
     panels = canvas.subplots(1, len(figures), sharey=True, squeeze=False)[0]
     legend = {}
     for panel, figure in zip(panels, figures, strict=True):

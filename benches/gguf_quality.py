@@ -1,15 +1,11 @@
-"""Checks GGUF loading against llama.cpp's own programs.
+"""Compares perplexities with llama.cpp's, on the same files.
 
-python benches/gguf_quality.py perplexity LLAMA_PERPLEXITY TEXT FILE.gguf...
-python benches/gguf_quality.py converter LLAMA_CPP_SOURCE
+python benches/gguf_quality.py LLAMA_PERPLEXITY TEXT FILE.gguf...
 """
 
-import importlib
 import math
 import os
 import re
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -17,43 +13,18 @@ import click
 import numpy as np
 
 import citric_rs
+from peers import output_of
 
-EXISTING = click.Path(exists=True, path_type=Path)
-
-# Tiny models carry no tokenizer, so the converter runs with that one step left out.
-CONVERT = """
-import runpy, sys
-sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
-from conversion import gemma, llama, qwen
-gemmas = gemma.Gemma3Model, gemma.Gemma4Model
-for model in (llama.LlamaModel, qwen.Qwen2Model, qwen.Qwen3Model, *gemmas):
-    model.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
-sys.argv[:2] = [sys.argv[1] + "/convert_hf_to_gguf.py"]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
-# GGUF's Gemma 3 has no keys for the layer pattern or the score scale, so those stay as published.
-TINY_MODELS: dict[str, dict[str, int]] = {
-    "gemma3": {"num_hidden_layers": 7, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32},
-    "gemma4": {},
-    "qwen2": {},
-    "qwen3": {},
-    "llama3": {},
-}
+EXISTING = click.Path(exists=True, resolve_path=True, path_type=Path)
 
 
-@click.group(help=__doc__)
-def main() -> None:
-    pass
-
-
-@main.command()
+@click.command(help=__doc__)
 @click.argument("program", type=EXISTING)
 @click.argument("text", type=EXISTING)
 @click.argument("files", nargs=-1, required=True, type=EXISTING)
 @click.option("--windows", default=8, show_default=True)
 @click.option("--context", default=512, show_default=True)
-def perplexity(program: Path, text: Path, files: list[Path], windows: int, context: int) -> None:
+def main(program: Path, text: Path, files: list[Path], windows: int, context: int) -> None:
     """Scores llama.cpp's tokens as it does: the second half of each window."""
     click.echo("| File | Weights | llama.cpp | citric-rs | Ratio |\n|---|---|---:|---:|---:|")
     ratios = []
@@ -87,38 +58,6 @@ def llama_perplexity(
         ids = np.fromfile(logits, np.int32, windows * context, offset=len("_logits_") + 12)
     estimate = re.findall(r"Final estimate: PPL = ([\d.]+)", log)[-1]
     return float(estimate), ids.reshape(windows, context).tolist()
-
-
-@main.command()
-@click.argument("source", type=EXISTING)
-def converter(source: Path) -> None:
-    """Compares tiny models, once converted, with `transformers` on the originals."""
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    tiny_models = importlib.import_module("tiny_models")
-    ids, errors = tiny_models.tokens(70), []
-    for family, changes in TINY_MODELS.items():
-        tiny = tiny_models.build(family, **changes)
-        with tempfile.TemporaryDirectory() as folder:
-            tiny.oracle.save_pretrained(folder)
-            # The converter counts Gemma's tokens here.
-            vocab = ", ".join(f'"{token}": {token}' for token in range(tiny_models.VOCAB))
-            tokenizer = f'{{"model": {{"vocab": {{{vocab}}}}}, "added_tokens": []}}'
-            Path(folder, "tokenizer.json").write_text(tokenizer)
-            file = Path(folder, "model.gguf")
-            options = ("--outtype", "f32", "--outfile", file)
-            output_of(sys.executable, "-c", CONVERT, source, folder, *options)
-            with citric_rs.load(file, weights="f32") as llm:
-                errors.append(tiny_models.relative_error(llm.logits(ids), tiny.logits(ids)))
-        click.echo(f"{family}: relative error {errors[-1]:.1e}")
-    if not all(error < 1e-4 for error in errors):
-        raise SystemExit("a converted model is more than 1e-4 from its original")
-
-
-def output_of(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-    return done.stdout + done.stderr
 
 
 if __name__ == "__main__":

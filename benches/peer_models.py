@@ -1,7 +1,7 @@
 """The models of the comparison, and the GGUF files that the peers run in their place."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,55 +9,97 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from citric_rs.bench import shapes
+from citric_rs.bench import gguf_shapes, shapes
 from peers import IK, LLAMA, Peer
 
 
 @dataclass(frozen=True)
 class Model:
     title: str
-    types: Mapping[str, str] | None = None
-    """For a random shape: the type that each peer runs it in. Otherwise all share one file."""
+    shape: str | None = None
+    """For a model with random weights."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """The type that a peer runs it in, if that peer does not run our file."""
+    peers: tuple[str, ...] = (LLAMA, IK)
+    streams: int = 32
 
     @property
     def shortlist(self) -> int | None:
-        return shapes.SHORTLIST if self.types else None
+        return shapes.shortlist(self.shape) if self.shape else None
+
+    @property
+    def has_sketch(self) -> bool:
+        return self.shape is None or self.shortlist is not None
+
+    @property
+    def head(self) -> str:
+        if self.shape is None:
+            return "real; sketch"
+        return f"random; shortlist of {self.shortlist:,}" if self.shortlist else "random; exact"
 
 
 MODELS = {
     "gemma-3-270m-Q4_K_M": Model("Gemma 3 270M, Q4_K_M"),
     "SmolLM2-360M-Q4_0": Model("SmolLM2-360M, Q4_0"),
     "SmolLM2-1.7B-Q4_K_M": Model("SmolLM2-1.7B, Q4_K_M"),
-    "gemma3-1b-ternary": Model("Gemma 3 1B shape, ternary", {LLAMA: "Q2_0", IK: "IQ2_BN_R4"}),
-    "bitnet-2b4t": Model("BitNet 2B4T shape, ternary", {LLAMA: "TQ2_0", IK: "IQ2_BN_R4"}),
-    "gemma3-1b-q4": Model("Gemma 3 1B shape, 4-bit", {LLAMA: "Q4_0", IK: "Q4_0"}),
+    "gemma3-1b-ternary": Model(
+        "Gemma 3 1B shape, ternary", "gemma3-1b-ternary", {LLAMA: "Q2_0", IK: "IQ2_BN_R4"}
+    ),
+    "bitnet-2b4t": Model(
+        "BitNet 2B4T shape, ternary", "bitnet-2b4t", {LLAMA: "TQ2_0", IK: "IQ2_BN_R4"}
+    ),
+    "gemma3-1b-q4": Model("Gemma 3 1B shape, 4-bit", "gemma3-1b-q4", {LLAMA: "Q4_0", IK: "Q4_0"}),
+    # ik_llama.cpp does not read Q2_0.
+    "ternary-bonsai-1.7b": Model(
+        "Ternary-Bonsai 1.7B shape, Q2_0", "ternary-bonsai-1.7b", peers=(LLAMA,), streams=16
+    ),
+    "ternary-bonsai-1.7b-ik": Model(
+        "The same, beside IQ2_BN_R4", "ternary-bonsai-1.7b", {IK: "IQ2_BN_R4"}, (IK,), streams=16
+    ),
+    "ternary-bonsai-8b": Model(
+        "Ternary-Bonsai 8B shape, Q2_0", "ternary-bonsai-8b", peers=(LLAMA,), streams=16
+    ),
+    "ternary-bonsai-2-2b": Model(
+        "Ternary Bonsai 2 2B shape, Q2_0", "ternary-bonsai-2-2b", {LLAMA: "Q2_0"}, (LLAMA,), 16
+    ),
+    "bonsai-1.7b": Model("Bonsai 1.7B shape, Q1_0", "bonsai-1.7b", streams=16),
+    "qwen3.5-4b": Model("Qwen3.5-4B shape, Q4_K_M", "qwen3.5-4b", streams=16),
 }
 
 
 def peer_file(folder: Path, name: str, peer: Peer) -> Path:
-    types = MODELS[name].types
-    return folder / (f"{name}.{types[peer.name]}.gguf" if types else f"{name}.gguf")
+    kind = MODELS[name].types.get(peer.name)
+    return folder / f"{name}.{kind}.gguf" if kind else our_model(folder, name)
 
 
 def our_model(folder: Path, name: str) -> Path:
-    return shapes.folder(name) if MODELS[name].types else folder / f"{name}.gguf"
+    shape = MODELS[name].shape
+    if shape is None:
+        return folder / f"{name}.gguf"
+    return shapes.folder(shape) / ("model.gguf" if shape in gguf_shapes.SHAPES else "")
 
 
 def prepare(folder: Path, name: str, peers: Sequence[Peer]) -> None:
     """Has each peer quantise a random shape with its own program, unless that is done."""
-    types = MODELS[name].types
-    floats = folder / f"{name}.F16.gguf"
+    model, floats = MODELS[name], folder / f"{name}.F16.gguf"
     for peer in peers:
         target = peer_file(folder, name, peer)
-        if target.exists():
+        if peer.name not in model.peers or target.exists():
             continue
-        if types is None:
+        if model.shape is None:
             raise SystemExit(
                 f"{target} is missing; make it with llama.cpp's converter and quantiser"
             )
-        if not floats.exists():
-            _write_floats(shapes.SHAPES[name], floats)
-        peer.quantize(floats, target, types[peer.name])
+        kind, published = model.types[peer.name], gguf_shapes.SHAPES.get(model.shape)
+        if published and published.kind == kind:  # The peer is spared the rotations.
+            replace(published, rotation=0).write(floats)
+            floats.rename(target)
+            continue
+        if published:
+            replace(published, kind="F16").write(floats)
+        elif not floats.exists():
+            _write_floats(shapes.SHAPES[model.shape], floats)
+        peer.quantize(floats, target, kind)
     floats.unlink(missing_ok=True)
 
 

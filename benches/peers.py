@@ -9,6 +9,16 @@ from pathlib import Path
 LLAMA, IK = "llama.cpp", "ik_llama.cpp"
 
 
+def output_of(*command: object) -> str:
+    """What a program prints, on both its streams."""
+    words = list(map(str, command))
+    with tempfile.TemporaryDirectory() as folder:  # Some programs leave a log where they run.
+        result = subprocess.run(words, capture_output=True, errors="replace", cwd=folder)
+    if result.returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{result.stderr[-2000:]}")
+    return result.stdout + result.stderr
+
+
 @dataclass(frozen=True)
 class Peer:
     name: str
@@ -35,9 +45,9 @@ class Peer:
             *("-npp", prompt, "-ntg", tokens, "-npl", streams),
             *(["-rtr"] if self.name == IK else []),
         )
-        row = re.search(r"^\|(?: *[\d.]+ *\|){10}", output.stdout + output.stderr, re.MULTILINE)
+        row = re.search(r"^\|(?: *[\d.]+ *\|){10}", output, re.MULTILINE)
         if row is None:
-            raise SystemExit(f"{self.name} printed no result:\n{output.stderr[-2000:]}")
+            raise SystemExit(f"{self.name} printed no result:\n{output[-2000:]}")
         cells = row[0].split("|")
         return float(cells[6]), float(cells[8])
 
@@ -56,12 +66,7 @@ class Peer:
             *(["-rtr", "1"] if self.name == IK else []),
             *options,
         )
-        return float(re.findall(r'"avg_ts": *([\d.]+)', output.stdout)[-1])
+        return float(re.findall(r'"avg_ts": *([\d.]+)', output)[-1])
 
-    def _run(self, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
-        command = [str(self.programs / program), *map(str, arguments)]
-        with tempfile.TemporaryDirectory() as folder:  # Some programs leave a log where they run.
-            result = subprocess.run(command, capture_output=True, errors="replace", cwd=folder)
-        if result.returncode:
-            raise SystemExit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
-        return result
+    def _run(self, program: str, *arguments: object) -> str:
+        return output_of(self.programs / program, *arguments)

@@ -9,7 +9,7 @@ import pytest
 
 import citric_rs
 from citric_rs import _core
-from citric_rs.bench import shapes, texts
+from citric_rs.bench import gguf_shapes, shapes, texts
 
 SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 8192}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
@@ -76,6 +76,43 @@ def test_the_shapes_are_the_published_ones(shared, name, file):
     published = json.loads((shared / "shapes" / f"{file}.json").read_text())
     published.setdefault("head_dim", published["hidden_size"] // published["num_attention_heads"])
     assert shapes.SHAPES[name].config.items() <= published.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "billions"),
+    [
+        ("ternary-bonsai-1.7b", "ternary-bonsai-1.7b", 1.72),
+        ("ternary-bonsai-8b", "qwen3-8b", 8.19),
+        ("ternary-bonsai-2-27b", "qwen3.5-27b", 26.9),
+        ("qwen3.5-4b", "qwen3.5-4b", 4.21),
+    ],
+)
+def test_the_gguf_shapes_are_the_published_ones(shared, name, file, billions):
+    published = json.loads((shared / "shapes" / f"{file}.json").read_text())
+    published, shape = published.get("text_config", published), gguf_shapes.SHAPES[name]
+    for ours, theirs in [
+        ("block_count", "num_hidden_layers"),
+        ("feed_forward_length", "intermediate_size"),
+        ("attention.head_count", "num_attention_heads"),
+        ("attention.head_count_kv", "num_key_value_heads"),
+        ("ssm.time_step_rank", "linear_num_value_heads"),
+    ]:
+        assert shape.config.get(ours) == published.get(theirs)
+    count = sum(np.prod(sizes) for _, sizes, _ in shape.tensors())
+    assert count / 1e9 == pytest.approx(billions, rel=0.002)
+
+
+@pytest.mark.parametrize("name", gguf_shapes.SHAPES)
+def test_bench_runs_each_gguf_shape(name, citric, monkeypatch, tmp_path):
+    shape = gguf_shapes.SHAPES[name]
+    small = {"block_count": 4, "embedding_length": 1024, "feed_forward_length": 1024}
+    small = dataclasses.replace(shape, config=shape.config | small | {"vocab_size": 16384})
+    monkeypatch.setitem(gguf_shapes.SHAPES, name, small)
+    flags = ["--shape", name, "-n", 2, "--prompt-tokens", 8, "--json"]
+    info = json.loads(citric("bench", *flags, CITRIC_CACHE=str(tmp_path)).stdout)["info"]
+    bits = {"Q1_0": 1.125, "Q2_0": 2.25, "Q4_K_M": 4.8}[shape.kind]
+    assert info["bits_per_weight"] == pytest.approx(bits, rel=0.06)
+    assert info["head"] == ("sketch" if shape.kind == "Q4_K_M" else "exact")
 
 
 def test_bench_relates_each_rate_to_its_limit(citric, small_shapes):

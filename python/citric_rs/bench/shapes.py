@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from citric_rs import ModelError
+from citric_rs.bench import gguf_shapes
 from citric_rs.support import environment, tensor_files
 from citric_rs.support.tensor_files import Tensor
 
@@ -106,15 +107,21 @@ SHAPES = {
     "gemma3-1b-q4": Shape(_GEMMA_3_1B, "bf16"),
     "bitnet-2b4t": Shape(_BITNET_2B4T, "bitnet"),
 }
-
+NAMES = (*SHAPES, *gguf_shapes.SHAPES)
 
 SHORTLIST = 4096
 """Random weights give flat logits, among which no bound can rule a token out. So shapes are timed
 with this `sketch_candidates`, which is more than real Gemma 3 refines on average in 27 scripts."""
 
 
+def shortlist(name: str) -> int | None:
+    """None for a ternary or 1-bit head, which is read whole."""
+    shape = gguf_shapes.SHAPES.get(name)
+    return None if shape and shape.kind in ("Q1_0", "Q2_0") else SHORTLIST
+
+
 def folder(name: str) -> Path:
-    """The model of one of `SHAPES`, written into the cache on first use."""
+    """The model of one of `NAMES`, written into the cache on first use."""
     target = environment.cache_dir() / "shapes" / name
     if target.is_dir():
         return target
@@ -122,7 +129,10 @@ def folder(name: str) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(prefix=f".{name}-", dir=target.parent))
         try:
-            write(SHAPES[name], draft)
+            if name in SHAPES:
+                write(SHAPES[name], draft)
+            else:
+                gguf_shapes.SHAPES[name].write(draft / "model.gguf")
             draft.rename(target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

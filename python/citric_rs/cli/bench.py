@@ -29,7 +29,7 @@ class _Test:
 @model_options
 @click.option(
     "--shape",
-    type=click.Choice(list(shapes.SHAPES)),
+    type=click.Choice(shapes.NAMES),
     help="Time this shape with random weights, in place of a model. Nothing is downloaded.",
 )
 @click.option("-n", "--tokens", type=click.IntRange(2), default=64, help="Decoded by one stream.")
@@ -55,12 +55,7 @@ def bench(
     if shape is not None:
         if choice.name is not None:
             raise click.UsageError("give a model or --shape, not both")
-        options = {"sketch_candidates": shapes.SHORTLIST} | choice.options
-        choice = ModelChoice(str(shapes.folder(shape)), options)
-        report.note(
-            f"[citric] random weights are timed with a fixed shortlist of "
-            f"{options['sketch_candidates']:,} tokens; they show no accuracy"
-        )
+        choice = _shape_choice(shape, choice.options)
 
     with choice.load(prefix_cache=False) as llm:
         limits = _core.limits(llm.info.threads)
@@ -74,6 +69,18 @@ def bench(
                 _print_row(test.label, results[test.name])
     if as_json:
         report.print_json({"model": label, "info": dict(llm.info), **limits, "results": results})
+
+
+def _shape_choice(shape: str, options: dict[str, Any]) -> ModelChoice:
+    note = "[citric] random weights show speed, and no accuracy"
+    if (size := shapes.shortlist(shape)) or options.get("head") == "sketch":
+        options = {"head": "sketch", "sketch_candidates": size or shapes.SHORTLIST} | options
+    if options.get("head") == "sketch":
+        note += (
+            f"; they are timed with a fixed shortlist of {options['sketch_candidates']:,} tokens"
+        )
+    report.note(note)
+    return ModelChoice(str(shapes.folder(shape)), options)
 
 
 def _tests(llm: LLM, tokens: int, prompt_tokens: int) -> Iterator[_Test]:
