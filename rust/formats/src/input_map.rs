@@ -52,8 +52,7 @@ impl InputMap {
         self.coded_cols() + self.float_cols()
     }
 
-    /// Writes the [`Self::width`] results for `x`. It takes on its caller's instruction set.
-    #[inline(always)]
+    /// Writes the [`Self::width`] results for `x`.
     pub fn apply(&self, x: &[f32], out: &mut [f32]) {
         assert!(x.len() == self.cols() && out.len() == self.width());
         match self {
@@ -133,7 +132,6 @@ pub const TRIT_FACTORS: [f32; 2] = [1.0 / 3.0, 1.0 / 9.0];
 
 /// Multiplies by Sylvester's matrix of ones and minus ones. Every stage has the same shape, which
 /// vectorises well.
-#[inline(always)]
 pub fn hadamard<const N: usize>(x: &mut [f32; N]) {
     for _ in 0..N.ilog2() {
         let before = *x;
@@ -145,7 +143,6 @@ pub fn hadamard<const N: usize>(x: &mut [f32; N]) {
 }
 
 /// [`hadamard`] on each `block` of values, for a size that is not a constant.
-#[inline(always)]
 fn hadamard_blocks(x: &mut [f32], block: usize) {
     let mut done = 1;
     if block >= HADAMARD_COLS {

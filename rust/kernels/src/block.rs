@@ -14,8 +14,8 @@ pub const GROUP_BLOCKS: usize = GROUP / BLOCK;
 pub struct Block {
     pub values: [i8; BLOCK],
     pub scale: f32,
-    /// Of the activations, scale included. Where a group of blocks shares a scale, it includes the
-    /// group's earlier blocks.
+    /// Of the activations, scale included. Where blocks are rounded in groups, this is the only
+    /// sum that is set: in a group's last block, for all of it.
     pub sum: f32,
     /// Minus the sum of the values, in the form in which `Simd::dot` keeps its sums.
     pub negated_sum: u32,

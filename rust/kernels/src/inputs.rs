@@ -1,6 +1,6 @@
 //! Rows of activations, rounded for a matrix product.
 
-use citric_formats::{BLOCK, GROUP, InputMap};
+use citric_formats::{BLOCK, GROUP};
 
 use crate::Isa;
 use crate::block::{Block, GROUP_BLOCKS};
@@ -96,11 +96,6 @@ impl<'a> Inputs<'a> {
 }
 
 impl Isa {
-    /// [`InputMap::apply`], with these instructions.
-    pub fn map_inputs(self, map: &InputMap, x: &[f32], out: &mut [f32]) {
-        dispatch!(self, |s| map.apply(x, out))
-    }
-
     /// Rounds a row into [`Rounding::row_words`] words. A value that is not finite makes a NaN
     /// scale, so that it shows in the results.
     pub fn round(self, rounding: Rounding, x: &[f32], words: &mut [f32]) {
@@ -144,10 +139,18 @@ fn round_groups<S: Simd>(s: S, x: &[f32], blocks: &mut [Block]) {
         blocks[0].scale = int8_factor(max_magnitude(s, x), TINY);
     }
     for (x, blocks) in x.chunks(GROUP).zip(blocks.chunks_mut(GROUP_BLOCKS)) {
-        round_blocks(s, x, Some(blocks[0].scale), blocks);
-        for index in 1..blocks.len() {
-            blocks[index].sum += blocks[index - 1].sum;
+        let (factor, scale) = (s.splat(blocks[0].scale), blocks[0].scale.recip());
+        let mut sums = s.splat(0.0);
+        for (x, block) in x.chunks(BLOCK).zip(&mut *blocks) {
+            for at in (0..BLOCK).step_by(S::LANES) {
+                let rounded = s.round(s.mul(s.read(x.get(at..).unwrap_or_default()), factor));
+                // SAFETY: a block is a whole number of vectors.
+                unsafe { s.store_i8(block.values.as_mut_ptr().add(at), rounded) };
+                sums = s.add(sums, rounded);
+            }
+            block.scale = scale;
         }
+        blocks[blocks.len() - 1].sum = s.sum_lanes(sums) * scale;
     }
 }
 

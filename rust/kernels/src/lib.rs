@@ -37,6 +37,7 @@ mod inputs;
 pub mod limits;
 pub mod matrix;
 pub mod nibbles;
+mod rotation;
 pub mod signs;
 mod simd;
 

@@ -28,6 +28,7 @@ pub enum Kernel {
     Round(Rounding),
     Norm,
     Rope,
+    Rotation,
     Gate(Activation),
     SoftCap,
     Softmax,
@@ -60,6 +61,7 @@ impl Kernel {
             Self::Nibbles,
             Self::Norm,
             Self::Rope,
+            Self::Rotation,
             Self::SoftCap,
             Self::Softmax,
         ]);
@@ -115,6 +117,7 @@ impl Kernel {
             Self::Convolution => rows::convolution(isa, case, rng),
             Self::Norm => rows::norm(isa, case, rng),
             Self::Rope => rows::rope(isa, case, rng),
+            Self::Rotation => rows::rotation(isa, case, rng),
             Self::Gate(activation) => rows::gate(isa, activation, case, rng),
             Self::SoftCap => rows::soft_cap(isa, case, rng),
             Self::Softmax => rows::softmax(isa, case, rng),

@@ -2,6 +2,7 @@
 
 use std::f64::consts::FRAC_2_PI;
 
+use citric_formats::InputMap;
 use fastrand::Rng;
 
 use super::case::{Case, Outcome, uniform};
@@ -32,6 +33,23 @@ pub fn rope(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
         x[i] * cos + sin * if i < half { -x[i + half] } else { x[i - half] }
     };
     Outcome { got, expected: (0..2 * half).map(turned).collect() }
+}
+
+pub fn rotation(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
+    let block = 1 << case.cols.ilog2().min(9);
+    let ((x, wide), scales) =
+        (row(Case { cols: 2 * block, ..case }, rng), uniform(rng, 2 * block, 1.0));
+    let result = |i: usize| {
+        let term = |j: usize| {
+            let sign =
+                if (i & j & (block - 1)).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+            sign * wide[j] * f64::from(scales[j])
+        };
+        (i / block * block..).take(block).map(term).sum()
+    };
+    let (expected, mut got) = ((0..x.len()).map(result).collect(), vec![0.0; x.len()]);
+    isa.map_inputs(&InputMap::Rotated { scales, block }, &x, &mut got);
+    Outcome { got, expected }
 }
 
 pub fn gate(isa: Isa, activation: Activation, case: Case, rng: &mut Rng) -> Outcome {

@@ -89,6 +89,7 @@ tests! {
     rounding: Kernel::Round(_),
     norms: Kernel::Norm,
     rope: Kernel::Rope,
+    rotation: Kernel::Rotation,
     activations: Kernel::Gate(_) | Kernel::SoftCap,
     softmax: Kernel::Softmax,
 }
