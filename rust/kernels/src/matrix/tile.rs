@@ -194,6 +194,13 @@ impl Tile for Grouped {
             // Small tiles have registers for a second chain of sums, which takes the odd quads.
             let chains = if const { V * T <= 4 } { 2 } else { 1 };
             let mut dots = [[[s.splat_word(0); V]; T]; 2];
+            // Where blocks share words, a store between them would have those unpacked twice.
+            let mut held = [[s.splat(0.0); V]; T];
+            let sums = |t: usize, v: usize| operands.skip(t, 0, v * S::LANES).sums;
+            let holds_sums = const { P::UNIT_BLOCKS > 1 };
+            for index in 0..if holds_sums { T * V } else { 0 } {
+                held[index / V][index % V] = s.load(sums(index / V, index % V));
+            }
             for unit in 0..operands.blocks.div_ceil(P::UNIT_BLOCKS) {
                 unroll!(place in [0, 1, 2, 3, 4] if < P::UNIT_BLOCKS, {
                     let block = unit * P::UNIT_BLOCKS + place;
@@ -208,51 +215,58 @@ impl Tile for Grouped {
                         }
                     });
                     if (block + 1) % GROUP_BLOCKS == 0 || block + 1 == operands.blocks {
-                        Self::end_group::<S, P, V, T>(s, panels, &inputs, at, &dots[..chains], operands);
+                        let scales = Self::scales::<S, P, V>(s, panels, at);
+                        for t in 0..T {
+                            for v in 0..V {
+                                let mut dot = s.widen(dots[0][t][v]);
+                                if chains == 2 {
+                                    dot = s.add_words(dot, s.shift_right_signed(s.widen(dots[1][t][v]), P::LIFT));
+                                }
+                                let centred = Self::centred::<S, P>(s, dot, inputs[t]);
+                                match holds_sums {
+                                    true => held[t][v] = s.mul_add(centred, scales[v], held[t][v]),
+                                    false => s.store(sums(t, v), s.mul_add(centred, scales[v], s.load(sums(t, v)))),
+                                }
+                            }
+                        }
                         dots = [[[s.splat_word(0); V]; T]; 2];
                     }
                 });
+            }
+            for index in 0..if holds_sums { T * V } else { 0 } {
+                s.store(sums(index / V, index % V), held[index / V][index % V]);
             }
         })
     }
 }
 
 impl Grouped {
-    /// Scales the sums of a group whose last block is `at`, and adds them to the floats.
+    /// Each panel's scales for the group of the block `at`.
     ///
     /// # Safety
-    /// The conditions of [`Tile::add`] hold, and the panels have the block `at`.
+    /// `panels` leads to `V` panels that have this block.
     #[inline(always)]
-    unsafe fn end_group<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
+    unsafe fn scales<S: Simd, P: Panels<S>, const V: usize>(
         s: S,
         panels: P,
-        inputs: &[&Block; T],
         at: BlockIndex,
-        chains: &[[[S::W; V]; T]],
-        operands: Operands,
-    ) {
+    ) -> [S::F; V] {
         let mut scales = [s.splat(0.0); V];
         for v in 0..V {
             panels.prefetch_header(s, v, at.unit * P::UNIT_BLOCKS + at.place);
-            // SAFETY: the caller vouches for the panels and the block.
+            // SAFETY: the caller's duty.
             scales[v] = unsafe { panels.scales(s, v, at.unit, at.place)[0] };
         }
-        // A weight is `scale * (step * code - 1)`.
-        let step = 2.0 / f32::from(P::MAX_CODE);
-        for t in 0..T {
-            let factor = s.mul(s.splat(inputs[t].scale), s.splat(step));
-            let offset = s.sub(s.splat(-0.0), s.splat(inputs[t].sum));
-            for v in 0..V {
-                let mut dot = s.widen(chains[0][t][v]);
-                if let Some(lifted) = chains.get(1) {
-                    dot = s.add_words(dot, s.shift_right_signed(s.widen(lifted[t][v]), P::LIFT));
-                }
-                let centred = s.mul_add(s.to_float(dot), factor, offset);
-                let address = operands.skip(t, 0, v * S::LANES).sums;
-                // SAFETY: the caller vouches for the sums.
-                unsafe { s.store(address, s.mul_add(centred, scales[v], s.load(address))) };
-            }
-        }
+        scales
+    }
+
+    /// Turns a group's product with the codes into that with `step * code - 1`, which runs from -1
+    /// to 1. `last` is the group's last block of inputs.
+    #[inline(always)]
+    fn centred<S: Simd, P: Panels<S>>(s: S, dot: S::W, last: &Block) -> S::F {
+        let step = s.splat(2.0 / f32::from(P::MAX_CODE));
+        let offset = s.sub(s.splat(-0.0), s.splat(last.sum));
+        s.mul_add(s.to_float(dot), s.mul(s.splat(last.scale), step), offset)
     }
 }
 
