@@ -210,7 +210,7 @@ def _random_runs(kind: str, rng: Any) -> NDArray[Any]:
     import numpy as np
 
     if kind == "F16":
-        values: NDArray[Any] = rng.choice(np.float16([-0.02, 0, 0.02]), (_DISTINCT_RUNS, 128))
+        values: NDArray[Any] = rng.choice(np.array([-0.02, 0, 0.02], "f2"), (_DISTINCT_RUNS, 128))
         return values.view(np.uint8)
     runs: NDArray[Any] = rng.integers(0, 256, (_DISTINCT_RUNS, _TYPES[kind].size), np.uint8)
     if kind == "Q2_0":  # Its fourth code is not ternary.

@@ -188,7 +188,10 @@ impl Tile for Grouped {
         operands: Operands,
     ) {
         // Each half of a narrow sum takes two products from each quad of its chain.
-        const { assert!(GROUP_BLOCKS * BLOCK_QUADS * 127 * (P::MAX_CODE as usize) << P::LIFT < 1 << 15) };
+        const {
+            let largest = (P::MAX_CODE as usize) << P::LIFT;
+            assert!(GROUP_BLOCKS * BLOCK_QUADS * 127 * largest <= i16::MAX as usize);
+        }
         // SAFETY: the caller vouches for all that the loops below reach.
         enable!(s, unsafe {
             // Small tiles have registers for a second chain of sums, which takes the odd quads.
@@ -214,7 +217,7 @@ impl Tile for Grouped {
                             _ => add_quad::<S, P, V, T, false>(s, panels, &inputs, at, quad, &mut dots[0]),
                         }
                     });
-                    if (block + 1) % GROUP_BLOCKS == 0 || block + 1 == operands.blocks {
+                    if (block + 1).is_multiple_of(GROUP_BLOCKS) || block + 1 == operands.blocks {
                         let scales = Self::scales::<S, P, V>(s, panels, at);
                         for t in 0..T {
                             for v in 0..V {
