@@ -23,7 +23,7 @@ def test_the_second_turn_computes_under_a_tenth_of_its_prompt(shared, tmp_path):
         warm = llm.generate(chat, **params)
         llm.engine.clear_cache()
         cold = llm.generate(chat, **params)
-        assert "<think>" not in llm.detokenize(llm.prompt_ids(chat)[:-2], False)
+        assert llm.detokenize(llm.prompt_ids(chat), False).count("<think>") == 1
     assert first.reasoning and first.stats.prompt_tokens > 2000
     assert warm.stats.cached_tokens > 0.9 * warm.stats.prompt_tokens
     assert (cold.stats.cached_tokens, cold.token_ids) == (0, warm.token_ids)
