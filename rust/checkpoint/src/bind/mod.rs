@@ -1,21 +1,15 @@
 //! Gives each of a file's tensors its place in the transformer, and checks its shape.
 
+mod binder;
+mod delta_net;
 pub mod forms;
 
-use std::sync::Arc;
-
-use citric_formats::InputMap;
-
-use crate::bind::forms::FormReader;
-use crate::model::layout::{Layout, Projections};
-use crate::read::checks::{checked, finite_values};
-use crate::read::source::{Entries, Entry};
-use crate::tensor::encoding::Encoding;
-use crate::tensor::form::Form;
-use crate::tensor::interleave;
+use self::binder::Binder;
+use crate::model::layout::Layout;
+use crate::read::source::Entries;
 use crate::{
-    Attention, Config, DeltaNet, DeltaNetConfig, Error, Ffn, KeyValue, Layer, LayerConfig, Linear,
-    Mixer, Mlp, Norm, PerLayerGate, PerLayerInputs, Result, Tensor, Weights,
+    Attention, Config, Error, Ffn, KeyValue, Layer, LayerConfig, Linear, Mixer, Mlp, PerLayerGate,
+    PerLayerInputs, Result, Tensor, Weights,
 };
 
 /// The weights, and how many numbers they hold. A tied head counts once.
@@ -30,15 +24,6 @@ pub fn bind(
         Some(name) => Err(Error::UnknownTensor { name, architecture: config.architecture.clone() }),
         None => Ok((weights, binder.parameters)),
     }
-}
-
-/// Takes the tensors out of `entries` one by one, so that any left over are unknown.
-struct Binder<'a> {
-    entries: Entries,
-    config: &'a Config,
-    layout: &'a Layout,
-    parameters: usize,
-    last_map: Option<Arc<InputMap>>,
 }
 
 impl Binder<'_> {
@@ -147,51 +132,6 @@ impl Binder<'_> {
         })
     }
 
-    fn delta_net(&mut self, prefix: &str, sizes: DeltaNetConfig) -> Result<DeltaNet<Tensor>> {
-        let (names, layout) = (&self.layout.names.delta_net, self.layout.delta_net);
-        let (hidden, heads, values) =
-            (self.config.hidden_size, sizes.value_heads, sizes.value_width());
-        let name = |name: &str| format!("{prefix}{name}");
-
-        let stored_rates = self.vector(&name(names.decay_rate), heads)?.into_iter();
-        let rate = |stored: f32| if layout.log_rates { stored.exp() } else { -stored };
-        let alpha = self.linear(&name(names.alpha), [heads, hidden], false, None)?;
-        let output = self.linear(&name(names.output), [hidden, values], false, None)?;
-        let is_rotated = output.weight.input_map().is_some();
-        Ok(DeltaNet {
-            sizes,
-            norm: self.norm(&name(self.layout.names.attention_norm), hidden)?,
-            qkv: self.linear(&name(names.qkv), [sizes.channels(), hidden], false, None)?,
-            convolution: self.convolution(
-                &name(names.convolution),
-                sizes.channels(),
-                sizes.taps,
-            )?,
-            beta: self.linear(&name(names.beta), [heads, hidden], false, None)?,
-            alpha: Linear { bias: Some(self.vector(&name(names.alpha_bias), heads)?), ..alpha },
-            decay_rates: stored_rates.map(rate).collect(),
-            // Unlike the family's other norms, this one is stored whole.
-            head_norm: self
-                .vector(&format!("{}.weight", name(names.head_norm)), sizes.value_dim)?,
-            gate: self.linear(&name(names.gate), [values, hidden], false, None)?,
-            order: layout.order,
-            output,
-            output_order: if is_rotated { layout.rotated_order } else { layout.order },
-        })
-    }
-
-    /// Files have each channel's taps together. The result has each tap's channels together.
-    fn convolution(&mut self, stem: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {
-        let (name, len) = (format!("{stem}.weight"), channels * taps);
-        if let Some(Entry { shape, .. }) = self.entries.get_mut(&name)
-            && (*shape == [channels, 1, taps] || *shape == [channels, taps])
-        {
-            *shape = vec![len];
-        }
-        let stored = self.vector(&name, len)?;
-        Ok((0..len).map(|index| stored[index % channels * taps + index / channels]).collect())
-    }
-
     fn mlp(&mut self, prefix: &str, size: usize) -> Result<Mlp<Tensor>> {
         let (Layout { names, features, .. }, hidden) = (self.layout, self.config.hidden_size);
         let name = |name: &str| format!("{prefix}{name}");
@@ -218,117 +158,6 @@ impl Binder<'_> {
             )?,
             norm: self.norm(&name(names.per_layer_norm), hidden)?,
         })
-    }
-
-    fn linear(
-        &mut self,
-        stem: &str,
-        [rows, cols]: [usize; 2],
-        has_bias: bool,
-        interleaved: Option<usize>,
-    ) -> Result<Linear<Tensor>> {
-        let weight = match self.layout.projections {
-            Projections::Plain => {
-                let (matrix, scale) = (self.matrix(stem, rows, cols)?, format!("{stem}.scale"));
-                if self.entries.contains_key(&scale) {
-                    matrix.scaled(self.scalar(&scale)?)
-                } else {
-                    matrix
-                }
-            }
-            Projections::Masters => self.matrix(stem, rows, cols)?,
-            Projections::Citric => self.citric(stem, rows, cols)?,
-            Projections::Packed { divide } => self.packed(stem, rows, cols, divide)?,
-        };
-        let mut bias = has_bias.then(|| self.vector(&format!("{stem}.bias"), rows)).transpose()?;
-        if let (Some(bias), Some(head_dim)) = (&mut bias, interleaved) {
-            *bias = (0..rows).map(|row| bias[interleave(row, head_dim)]).collect();
-        }
-        Ok(Linear { weight: weight.with_interleaving(interleaved), bias })
-    }
-
-    fn citric(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Tensor> {
-        let name = format!("{stem}.weight");
-        let Entry { bytes, shape, .. } = self.take(&name)?;
-        let fits = |encoding: &Encoding| rows * encoding.row_bytes(cols) == bytes.len();
-        let Some(encoding) = [Encoding::Trit5, Encoding::Trit8].into_iter().find(fits) else {
-            return Err(Error::Shape {
-                name,
-                found: shape,
-                expected: vec![rows, cols.div_ceil(5)],
-            });
-        };
-        self.parameters += rows * cols;
-        Ok(Tensor::new(&name, bytes, encoding, rows, cols)
-            .scaled(self.scalar(&format!("{stem}.scale"))?))
-    }
-
-    fn packed(&mut self, stem: &str, rows: usize, cols: usize, divide: bool) -> Result<Tensor> {
-        let (name, scale_name) = (format!("{stem}.weight"), format!("{stem}.weight_scale"));
-        if self.entries.get(&name).is_some_and(|entry| entry.encoding.is_ok()) {
-            let what = format!("a float projection (`{name}`) in a packed BitNet model");
-            return Err(Error::unsupported(
-                what,
-                "for master weights, set `quantization_mode` to \"online\"",
-            ));
-        }
-        let Entry { bytes, shape, .. } = self.take(&name)?;
-        let expected = vec![rows.div_ceil(4), cols];
-        if shape != expected || bytes.len() * 4 != rows * cols {
-            return Err(Error::Shape { name, found: shape, expected });
-        }
-        let stored = self.scalar(&scale_name)?;
-        let scale = if divide { 1.0 / stored } else { stored };
-        if !scale.is_finite() {
-            return Err(Error::BadValues { name: scale_name, found: "a divisor of zero" });
-        }
-        self.parameters += rows * cols;
-        Ok(Tensor::new(&name, bytes, Encoding::BitNet2, rows, cols).scaled(scale))
-    }
-
-    fn matrix(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Tensor> {
-        self.parameters += rows * cols;
-        let reader = FormReader { entries: &mut self.entries, stem, last_map: &mut self.last_map };
-        match reader.read(&Form::CONVERTED, rows, cols)? {
-            Some(matrix) => Ok(matrix),
-            None => self.tensor(&format!("{stem}.weight"), &[rows, cols]),
-        }
-    }
-
-    fn norm(&mut self, stem: &str, len: usize) -> Result<Norm> {
-        let weights = self.vector(&format!("{stem}.weight"), len)?;
-        Ok(weights.into_iter().map(|weight| weight + self.layout.norm_offset).collect())
-    }
-
-    fn norm_if(&mut self, present: bool, stem: &str, len: usize) -> Result<Option<Norm>> {
-        present.then(|| self.norm(stem, len)).transpose()
-    }
-
-    fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
-        self.parameters += len;
-        finite_values(&self.tensor(name, &[len])?)
-    }
-
-    fn scalar(&mut self, name: &str) -> Result<f32> {
-        Ok(finite_values(&self.tensor(name, &[1])?)?[0])
-    }
-
-    fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let mut entry = self.take(name)?;
-        if self.layout.projections == Projections::Citric {
-            let (len, bytes) = (shape.iter().product::<usize>(), entry.bytes.len());
-            let by_length =
-                [Encoding::BF16, Encoding::F32].into_iter().find(|e| e.row_bytes(len) == bytes);
-            if let Some(encoding) = by_length {
-                entry.encoding = entry.encoding.or(Ok(encoding));
-                entry.shape = shape.into();
-            }
-        }
-        checked(name, entry, shape)
-    }
-
-    fn take(&mut self, name: &str) -> Result<Entry> {
-        self.entries.remove(name).ok_or_else(|| Error::MissingTensor(name.into()))
     }
 }
 

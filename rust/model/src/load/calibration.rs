@@ -20,6 +20,8 @@ use crate::{Error, Options};
 const SEQUENCES: usize = 32;
 const SAMPLED_TOKENS: usize = 32;
 const LONGEST_PROMPT: usize = 64;
+/// Fewer sequences run together if their recurrent states would take more than this.
+const MOST_STATE_BYTES: usize = 1 << 30;
 const SEED: u64 = 0x006c_656d_6f6e;
 
 /// How large each input of each matrix is, when the model runs on `weights`.
@@ -119,32 +121,31 @@ fn sample_text(
         }
     };
 
-    let pages =
-        pending.iter().map(|prompt| state.cache.allocate_for(prompt.len() + SAMPLED_TOKENS));
-    let pages = pages.collect::<Result<Vec<_>, _>>()?;
-
-    let mut positions = [0; SEQUENCES];
-    let outputs: Vec<usize> = (0..SEQUENCES).collect();
-    for step in 0..SAMPLED_TOKENS {
-        report(progress, "Calibrating", step, SAMPLED_TOKENS)?;
-        let span = |i: usize| pages[i].span(&pending[i], positions[i], 1);
-        let Ok(()) = transformer.forward(
-            &mut Pass { team, products, profile: &Profile::default() },
-            state,
-            &(0..SEQUENCES).map(span).collect::<Vec<_>>(),
-        );
-        let logits = &*head.logits(team, &state.x, &outputs)?;
-        let draws: Vec<f32> = outputs.iter().map(|_| rng.f32()).collect();
-        let tokens = team.map(SEQUENCES, |i| {
-            let logits = &logits[i * vocab..][..vocab];
-            sample(logits, options.isa.log_sum_exp(logits), draws[i])
-        });
-        for (i, token) in tokens.into_iter().enumerate() {
-            positions[i] += pending[i].len();
-            pending[i] = vec![token];
+    let together = (MOST_STATE_BYTES / state.cache.state_bytes().max(1)).clamp(1, SEQUENCES);
+    let steps = SEQUENCES.div_ceil(together) * SAMPLED_TOKENS;
+    for (round, pending) in pending.chunks_mut(together).enumerate() {
+        let pages = pending.iter().map(|it| state.cache.allocate_for(it.len() + SAMPLED_TOKENS));
+        let pages = pages.collect::<Result<Vec<_>, _>>()?;
+        let (outputs, mut positions) = (Vec::from_iter(0..pending.len()), vec![0; pending.len()]);
+        for step in 0..SAMPLED_TOKENS {
+            report(progress, "Calibrating", round * SAMPLED_TOKENS + step, steps)?;
+            let spans = outputs.iter().map(|&i| pages[i].span(&pending[i], positions[i], 1));
+            let mut pass = Pass { team, products: &mut *products, profile: &Profile::default() };
+            let Ok(()) = transformer.forward(&mut pass, state, &Vec::from_iter(spans));
+            let logits = &*head.logits(team, &state.x, &outputs)?;
+            let draws: Vec<f32> = outputs.iter().map(|_| rng.f32()).collect();
+            let tokens = team.map(outputs.len(), |i| {
+                let logits = &logits[i * vocab..][..vocab];
+                sample(logits, options.isa.log_sum_exp(logits), draws[i])
+            });
+            for (i, token) in tokens.into_iter().enumerate() {
+                positions[i] += pending[i].len();
+                pending[i] = vec![token];
+            }
         }
+        state.cache.clear();
     }
-    Ok(report(progress, "Calibrating", SAMPLED_TOKENS, SAMPLED_TOKENS)?)
+    Ok(report(progress, "Calibrating", steps, steps)?)
 }
 
 /// The token at which the cumulative probability passes `draw`.
