@@ -230,15 +230,13 @@ def run(
 
     for name, tests in records.items():
         model = peer_models.MODELS[name]
-        able = [peer for peer in peers if peer.name in model.peers]
-        files = {peer: peer_models.peer_file(gguf, name, peer) for peer in able}
-        if not files:
-            continue
         with ExitStack() as stack:
             loaded: dict[str, LLM] = {}
             for test, record in tests.items():
                 heads = [OURS, EXACT] if test == "decode" and model.has_sketch else [OURS]
-                while is_due(record):
+                able = (peer for peer in peers if model.has_peer(peer, test))
+                files = {peer: peer_models.peer_file(gguf, name, peer) for peer in able}
+                while files and is_due(record):
                     for head in set(heads) - set(loaded):
                         loaded[head] = stack.enter_context(_load(gguf, name, head, threads))
                     ours = {head: loaded[head] for head in heads}

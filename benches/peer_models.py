@@ -22,6 +22,12 @@ class Model:
     """The type that a peer runs it in, if that peer does not run our file."""
     peers: tuple[str, ...] = (LLAMA, IK)
     streams: int = 32
+    batching_peers: tuple[str, ...] = (LLAMA, IK)
+
+    def has_peer(self, peer: Peer, measure: str) -> bool:
+        return peer.name in self.peers and (
+            measure != "streams" or peer.name in self.batching_peers
+        )
 
     @property
     def shortlist(self) -> int | None:
@@ -54,7 +60,7 @@ MODELS = {
         "Ternary-Bonsai 1.7B shape, Q2_0", "ternary-bonsai-1.7b", peers=(LLAMA,), streams=16
     ),
     "ternary-bonsai-1.7b-ik": Model(
-        "The same, beside IQ2_BN_R4", "ternary-bonsai-1.7b", {IK: "IQ2_BN_R4"}, (IK,), streams=16
+        "The same shape, beside IQ2_BN_R4", "ternary-bonsai-1.7b", {IK: "IQ2_BN_R4"}, (IK,), 16
     ),
     "ternary-bonsai-8b": Model(
         "Ternary-Bonsai 8B shape, Q2_0", "ternary-bonsai-8b", peers=(LLAMA,), streams=16
@@ -63,7 +69,10 @@ MODELS = {
         "Ternary Bonsai 2 2B shape, Q2_0", "ternary-bonsai-2-2b", {LLAMA: "Q2_0"}, (LLAMA,), 16
     ),
     "bonsai-1.7b": Model("Bonsai 1.7B shape, Q1_0", "bonsai-1.7b", streams=16),
-    "qwen3.5-4b": Model("Qwen3.5-4B shape, Q4_K_M", "qwen3.5-4b", streams=16),
+    # With 16 streams, ik_llama.cpp's graph outgrows its fixed limit.
+    "qwen3.5-4b": Model(
+        "Qwen3.5-4B shape, Q4_K_M", "qwen3.5-4b", streams=16, batching_peers=(LLAMA,)
+    ),
 }
 
 

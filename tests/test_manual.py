@@ -3,6 +3,7 @@
 A local path wins over a hub name, so tiny models in the working folder stand in for those named.
 """
 
+import importlib
 import json
 import os
 import re
@@ -137,7 +138,7 @@ def test_the_snippets_run(page, props, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_name_their_language_and_links_lead_somewhere(page):
     text = page.read_text("utf-8")
-    assert {language for language, _ in SNIPPET.findall(text)} <= {"python", "sh", "text"}
+    assert {language for language, _ in SNIPPET.findall(text)} <= {"python", "rust", "sh", "text"}
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", SNIPPET.sub("", text)):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -146,3 +147,12 @@ def test_snippets_name_their_language_and_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings
             ]
+
+
+def test_the_tables_are_those_of_the_result_files(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benches")
+    tables = importlib.import_module("tables")
+    pages = [page.read_text("utf-8") for page in tables.PAGES]
+    assert [tables.filled(page) for page in pages] == pages, "run benches/tables.py update"
+    shown = set(re.findall(r"<!-- results/(\S+) -->", "".join(pages)))
+    assert shown == {file.name for file in tables.RESULTS.glob("*.md")}
