@@ -54,7 +54,7 @@ class Case:
 
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
-HYBRID = WIDE | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+HYBRID = WIDE | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "rms_norm_eps": 1e-6}
 # GGUF's Gemma 3 has no keys for the layer pattern or the score scale, so those stay as published.
 GEMMA3 = {"num_hidden_layers": 7, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32}
 # llama.cpp does not read YaRN's `beta_fast` from the file.

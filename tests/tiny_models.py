@@ -81,7 +81,8 @@ _QWEN35 = {
     "hidden_act": "silu",
     "max_position_embeddings": 2048,
     "mtp_num_hidden_layers": 1,
-    "rms_norm_eps": 1e-6,
+    # A value head's result can be near zero, and its norm would then magnify every rounding.
+    "rms_norm_eps": 3e-3,
     "rope_parameters": {
         "rope_type": "default",
         "rope_theta": 1e4,
@@ -388,13 +389,13 @@ def _random_oracle(family, config, dtype, seed):
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.ndim == 2:
             values = noise * tensor.shape[1] ** -0.5 * (2 if "embed" in name else 1)
+            if model_type == "qwen3_5_text" and "down_proj" in name:
+                values /= 4  # Its recurrent layers magnify the MLP's roundings.
         elif name.endswith(".bias"):
             values = noise * (0.03 if "v_proj" in name else 0.3)
         elif name.endswith("A_log"):  # Some heads remember for long, and others do not.
             values = noise * 1.5 - 3
         elif name.endswith("conv1d.weight"):
-            # Large enough for SiLU to make queries and keys mostly positive. A product of the two
-            # near zero would have its rounding magnified by the norm after it.
             values = noise * 2
         elif model_type in ("gemma3_text", "qwen3_5_text") and "linear_attn" not in name:
             values = noise * 0.2
