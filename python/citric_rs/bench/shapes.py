@@ -111,7 +111,7 @@ NAMES = (*SHAPES, *gguf_shapes.SHAPES)
 
 SHORTLIST = 4096
 """Random weights give flat logits, among which no bound can rule a token out. So shapes are timed
-with this `sketch_candidates`, which is more than real Gemma 3's mean for greedy text in 27 scripts."""
+with this `sketch_candidates`, which is more than real Gemma 3's mean in greedy decoding."""
 
 
 def shortlist(name: str) -> int | None:
