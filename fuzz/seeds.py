@@ -54,7 +54,7 @@ def gguf():
         yield (model.save(f"{family}.gguf"),) * 2
     # Only the down projection is wide enough for blocks of 256.
     ternary = ["TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "PTQ1_0"]
-    for kind in ["Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_XS", *ternary]:
+    for kind in ["Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_XS", "IQ3_S", "IQ1_M", "MXFP4", *ternary]:
         model = tiny_gguf.from_tiny(small("llama", intermediate_size=256), "llama").with_matrices(
             lambda it, kind=kind: tiny_gguf.random_like(
                 it, "Q4_0" if it.shape[1] < 256 else kind, rng

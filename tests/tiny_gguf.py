@@ -20,6 +20,14 @@ BLOCK_TYPES = {
     "Q5_K": (13, 256, 176, [0, 2]),
     "Q6_K": (14, 256, 210, [208]),
     "IQ4_XS": (23, 256, 136, [0]),
+    "IQ3_S": (21, 256, 110, [0]),
+    "IQ3_XXS": (18, 256, 98, [0]),
+    "IQ2_S": (22, 256, 82, [0]),
+    "IQ2_XS": (17, 256, 74, [0]),
+    "IQ2_XXS": (16, 256, 66, [0]),
+    "IQ1_S": (19, 256, 50, [0]),
+    "IQ1_M": (29, 256, 56, []),
+    "MXFP4": (39, 32, 17, []),
     "TQ1_0": (34, 256, 54, [52]),
     "TQ2_0": (35, 256, 66, [64]),
     "Q1_0": (41, 128, 18, [0]),
@@ -234,6 +242,11 @@ def random_like(values, name, rng, *, code_3=False, grouped=False) -> Stored:
     def decode(scales):
         for offset, ratio in zip(offsets, (1, _SECOND_SCALE.get(name)), strict=False):
             blocks[:, offset : offset + 2] = (scales * ratio).astype(np.float16).view(np.uint8)
+        if name == "MXFP4":
+            blocks[:, :1] = 128 + np.log2(abs(scales)).round()
+        elif name == "IQ1_M":  # Its scale lies in four nibbles.
+            nibbles = scales.astype(np.float16).view(np.uint16) >> np.uint16([0, 4, 8, 12]) & 15
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
         if type_id < 41:
             return gguf.quants.dequantize(blocks, GGMLQuantizationType(type_id))
         if name == "PTQ1_0":

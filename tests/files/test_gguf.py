@@ -19,10 +19,10 @@ from tiny_models import relative_error
 
 IDS = tiny_models.tokens(40)
 
-KEPT = ["Q4_0", "Q8_0", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q1_0"]
+KEPT = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q1_0"]
+KEPT += ["IQ4_NL", "IQ4_XS", "MXFP4"]
 TERNARY = ["TQ1_0", "TQ2_0", "I2_S", "Q2_0", "Q2_0 of 128", "PQ2_0", "PTQ1_0"]
-WIDENED = ["Q4_1", "Q5_1", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K"]
-WITHOUT_CACHE = [*KEPT, *TERNARY, "IQ4_NL", "Q3_K"]
+WIDENED = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 
 
 def logits(path, **options):
@@ -195,7 +195,7 @@ def test_code_3_is_twice_the_scale(name, wide, tmp_path):
     assert relative_error(logits(path), expected) < 0.1
 
 
-@pytest.mark.parametrize("name", WITHOUT_CACHE)
+@pytest.mark.parametrize("name", [*KEPT, *TERNARY, *WIDENED])
 def test_values_that_fit_a_format_need_no_cache(name, wide, tmp_path, monkeypatch):
     monkeypatch.setenv("CITRIC_CACHE", str(tmp_path / "cache"))
     model = of_type(wide, name)
@@ -206,7 +206,7 @@ def test_values_that_fit_a_format_need_no_cache(name, wide, tmp_path, monkeypatc
             assert llm.info.weight_bytes <= 1.1 * sum(tensor.data.nbytes for tensor in read)
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "TQ2_0", "Q1_0", *WIDENED])
+@pytest.mark.parametrize("name", ["Q2_K", "IQ4_XS", "TQ2_0", "Q1_0", "IQ3_S", "IQ1_M"])
 def test_info_says_which_types_are_widened(name, wide, tmp_path):
     path = of_type(wide, name).save(tmp_path / "model.gguf")
     assert _core.Checkpoint(path).summary()["widened"] == ([name] if name in WIDENED else [])
@@ -343,7 +343,7 @@ def test_an_unknown_architecture_is_named(small, tmp_path):
         citric_rs.load(replace(small, architecture="mamba").save(tmp_path / "model.gguf"))
 
 
-@pytest.mark.parametrize(("type_id", "name"), [(16, "IQ2_XXS"), (39, "MXFP4"), (999, "999")])
+@pytest.mark.parametrize(("type_id", "name"), [(15, "Q8_K"), (40, "NVFP4"), (999, "999")])
 def test_an_unknown_type_is_named(type_id, name, small, tmp_path):
     key = "blk.1.attn_q.weight"
     small.tensors[key] = replace(small.tensors[key], type_id=type_id)

@@ -6,8 +6,10 @@
 #![forbid(unsafe_code)]
 
 mod input_map;
+mod levels;
 
 pub use input_map::{HADAMARD_COLS, InputMap, TRIT_FACTORS, hadamard};
+pub use levels::Levels;
 
 /// Columns that share one activation scale. Rows are padded to whole blocks.
 pub const BLOCK: usize = 32;
@@ -36,12 +38,29 @@ pub enum Format {
     Q5,
     /// `scales[c / 32] * (code - 128)`
     Q8,
+    /// `scales[c / 32] * code - mins[c / 32]`, 4-bit codes
+    Q4Min,
+    /// As [`Format::Q4Min`], with 5-bit codes.
+    Q5Min,
     /// `scales[c / 256] * sub_scales[c / 32] * code - mins[c / 256] * sub_mins[c / 32]`, 4-bit codes
     Q4Affine,
     /// As [`Format::Q4Affine`], with 5-bit codes.
     Q5Affine,
+    /// As [`Format::Q4Affine`], with 2-bit codes, and a sub-scale and a sub-min below 16 for
+    /// every 16 columns.
+    Q2Affine,
+    /// `scales[c / 256] * sub_scales[c / 16] * (code - 4)`
+    Q3,
     /// `scales[c / 256] * sub_scales[c / 16] * (code - 32)`
     Q6,
+    /// `scales[c / 32] * levels[code]`, with [`Levels::Iq4`]
+    Iq4,
+    /// `scales[c / 32] * levels[code]`, with [`Levels::Fp4`]. The scales are powers of two.
+    Fp4,
+    /// `scales[c / 256] * sub_scales[c / 32] * levels[code]`, 4-bit codes
+    Table4(Levels),
+    /// `scales[c / 256] * sub_scales[c / 16] * levels[code]`, 3-bit codes
+    Table3(Levels),
     /// `scales[c / 128] * (code - 1)`, then `offsets` and `residuals` as further columns. Their
     /// inputs come from [`InputMap::Qtea`].
     Qtea { salient: usize },
@@ -53,8 +72,10 @@ impl Format {
         match self {
             Self::Binary => 1,
             Self::Ternary { .. } | Self::Ternary128 | Self::Qtea { .. } => 2,
-            Self::Q4 | Self::Q4Affine => 15,
-            Self::Q5 | Self::Q5Affine => 31,
+            Self::Q2Affine => 3,
+            Self::Q3 | Self::Table3(_) => 7,
+            Self::Q4 | Self::Q4Min | Self::Q4Affine | Self::Iq4 | Self::Fp4 | Self::Table4(_) => 15,
+            Self::Q5 | Self::Q5Min | Self::Q5Affine => 31,
             Self::Q6 => 63,
             Self::Q8 => 255,
         }
@@ -62,9 +83,31 @@ impl Format {
 
     /// What is subtracted from a code before it is scaled.
     pub const fn zero_code(self) -> u8 {
+        let is_centred = !self.has_mins() && self.levels().is_none();
+        if is_centred && !matches!(self, Self::Binary) { self.max_code().div_ceil(2) } else { 0 }
+    }
+
+    /// The table that the codes index, if they do.
+    pub const fn levels(self) -> Option<Levels> {
         match self {
-            Self::Q4Affine | Self::Q5Affine | Self::Binary => 0,
-            _ => self.max_code().div_ceil(2),
+            Self::Iq4 => Some(Levels::Iq4),
+            Self::Fp4 => Some(Levels::Fp4),
+            Self::Table4(levels) | Self::Table3(levels) => Some(levels),
+            _ => None,
+        }
+    }
+
+    /// Whether each scale has a min beside it, and each sub-scale a sub-min.
+    pub const fn has_mins(self) -> bool {
+        matches!(self, Self::Q4Min | Self::Q5Min | Self::Q2Affine | Self::Q4Affine | Self::Q5Affine)
+    }
+
+    /// Columns under each of [`CodedRow::sub_scales`], if there are any.
+    pub const fn sub_scale_span(self) -> Option<usize> {
+        match self {
+            Self::Q4Affine | Self::Q5Affine | Self::Table4(_) => Some(BLOCK),
+            Self::Q2Affine | Self::Q3 | Self::Q6 | Self::Table3(_) => Some(BLOCK / 2),
+            _ => None,
         }
     }
 
@@ -74,9 +117,9 @@ impl Format {
             Self::Ternary { group: Some(group) } => group,
             Self::Ternary { group: None } => cols.next_multiple_of(BLOCK),
             Self::Ternary128 | Self::Binary => GROUP,
-            Self::Q4 | Self::Q5 | Self::Q8 => BLOCK,
-            Self::Q4Affine | Self::Q5Affine | Self::Q6 => SUPER_BLOCK,
             Self::Qtea { .. } => QTEA_GROUP,
+            _ if self.sub_scale_span().is_some() => SUPER_BLOCK,
+            _ => BLOCK,
         }
     }
 
@@ -99,7 +142,7 @@ impl Format {
 
 /// One row of a matrix, a byte for each code. The fields that a format does not use are empty.
 ///
-/// Only [`Format::Ternary`] and QTEA keep `scales` in full precision: the others hold `f16` values.
+/// `scales` and `mins` hold `f16` values, except in `Ternary`, `Qtea`, `Fp4`, `Table4` and `Table3`.
 #[derive(Clone, Debug)]
 pub struct CodedRow {
     /// One for each column, then padding to a whole block. Padding may be any legal code.
@@ -118,11 +161,8 @@ impl CodedRow {
     pub fn new(format: Format, cols: usize) -> Self {
         let padded = cols.next_multiple_of(BLOCK);
         let scales = cols.div_ceil(format.scale_span(cols));
-        let (mins, sub_scales, sub_mins) = match format {
-            Format::Q4Affine | Format::Q5Affine => (scales, padded / BLOCK, padded / BLOCK),
-            Format::Q6 => (0, 2 * padded / BLOCK, 0),
-            _ => (0, 0, 0),
-        };
+        let sub_scales = format.sub_scale_span().map_or(0, |span| padded / span);
+        let (mins, sub_mins) = if format.has_mins() { (scales, sub_scales) } else { (0, 0) };
         let [offsets, residuals] = format.float_cols(cols);
         Self {
             codes: vec![format.zero_code(); padded],
@@ -144,21 +184,25 @@ impl CodedRow {
         floats.iter_mut().zip(values).for_each(|(weight, value)| *weight = value);
 
         let span = format.scale_span(weights.len());
-        let zero = f32::from(format.zero_code());
+        let (zero, levels) = (f32::from(format.zero_code()), format.levels().map(Levels::values));
         let runs = weights.chunks_mut(RUN).zip(self.codes.chunks(RUN));
         for (run, (weights, codes)) in runs.enumerate() {
             let outer = run * RUN / span;
-            let (scale, min) = match format {
-                Format::Q4Affine | Format::Q5Affine => (
-                    self.scales[outer] * f32::from(self.sub_scales[run / 2]),
-                    self.mins[outer] * f32::from(self.sub_mins[run / 2]),
-                ),
-                Format::Q6 => (self.scales[outer] * f32::from(self.sub_scales[run]), 0.0),
+            let (mut scale, mut min) = match format {
                 Format::Binary => (2.0 * self.scales[outer], self.scales[outer]),
-                _ => (self.scales[outer], 0.0),
+                _ => (self.scales[outer], self.mins.get(outer).copied().unwrap_or(0.0)),
             };
-            for (weight, &code) in weights.iter_mut().zip(codes) {
-                *weight = scale * (f32::from(code) - zero) - min;
+            if let Some(inner) = format.sub_scale_span().map(|span| run * RUN / span) {
+                scale *= f32::from(self.sub_scales[inner]);
+                min *= self.sub_mins.get(inner).map_or(0.0, |&sub_min| f32::from(sub_min));
+            }
+            let pairs = weights.iter_mut().zip(codes);
+            match levels {
+                Some(levels) => pairs.for_each(|(weight, &code)| {
+                    *weight = scale * f32::from(levels[usize::from(code % 16)]);
+                }),
+                None => pairs
+                    .for_each(|(weight, &code)| *weight = scale * (f32::from(code) - zero) - min),
             }
         }
     }

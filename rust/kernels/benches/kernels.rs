@@ -6,7 +6,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use citric_formats::Format;
+use citric_formats::{Format, Levels};
 use citric_kernels::attention::{self, CacheType, HeadLayout, Queries};
 use citric_kernels::check::random_row;
 use citric_kernels::matrix::{Layout, STRIP, Scratch};
@@ -18,11 +18,15 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 const COLS: usize = 2048;
 const STREAMED_BYTES: usize = 400 << 20;
 
-const KERNELS: [(&str, Format, Rounding); 9] = [
+const KERNELS: [(&str, Format, Rounding); 13] = [
     ("ternary", Format::Ternary { group: None }, Rounding::Token { floor: 1e-5 }),
     ("ternary groups", Format::Ternary128, Rounding::Groups),
     ("binary", Format::Binary, Rounding::Groups),
+    ("q2 affine", Format::Q2Affine, Rounding::Blocks),
+    ("q3", Format::Q3, Rounding::Blocks),
     ("q4", Format::Q4, Rounding::Blocks),
+    ("table", Format::Table4(Levels::Iq4), Rounding::Blocks),
+    ("fp4", Format::Fp4, Rounding::Blocks),
     ("q4 affine", Format::Q4Affine, Rounding::Blocks),
     ("q5", Format::Q5, Rounding::Blocks),
     ("q5 affine", Format::Q5Affine, Rounding::Blocks),

@@ -3,7 +3,7 @@
 //! A *quad* is four neighbouring codes of a row, a byte each: what one lane of a dot-product
 //! instruction takes. A block has eight. Packing acts on the four bytes alike.
 
-use citric_formats::BLOCK;
+use citric_formats::{BLOCK, Levels};
 
 use crate::simd::Simd;
 
@@ -11,12 +11,12 @@ pub const BLOCK_QUADS: usize = BLOCK / 4;
 
 /// A backend's choice of how ternary weights lie in memory.
 pub trait TernaryCodes: Simd {
-    type Codes: Codes<Self>;
+    type Codes: Codes<Self> + Default;
 }
 
 /// A way to pack codes, and to unpack them with the instructions of `S`.
-pub trait Codes<S: Simd> {
-    /// The largest code.
+pub trait Codes<S: Simd>: Copy {
+    /// The largest byte of an unpacked quad.
     const MAX: u8;
     /// A unit is the fewest blocks that fill whole words.
     const UNIT_BLOCKS: usize;
@@ -30,7 +30,7 @@ pub trait Codes<S: Simd> {
     /// # Safety
     /// `unit` points to a unit's words as [`Self::pack`] numbers them, a vector for each, and
     /// `quad` belongs to one of the blocks that were packed there.
-    unsafe fn quad(s: S, unit: *const u8, quad: usize) -> S::W;
+    unsafe fn quad(self, s: S, unit: *const u8, quad: usize) -> S::W;
 
     /// How many bits too high [`Self::lifted_quad`] leaves the odd quads.
     const LIFT: u32 = 0;
@@ -40,9 +40,9 @@ pub trait Codes<S: Simd> {
     /// # Safety
     /// `unit` and `quad` meet the conditions of [`Self::quad`].
     #[inline(always)]
-    unsafe fn lifted_quad(s: S, unit: *const u8, quad: usize) -> S::W {
+    unsafe fn lifted_quad(self, s: S, unit: *const u8, quad: usize) -> S::W {
         // SAFETY: the caller's duty.
-        unsafe { Self::quad(s, unit, quad) }
+        unsafe { self.quad(s, unit, quad) }
     }
 }
 
@@ -51,8 +51,11 @@ pub fn quads(codes: &[u8]) -> impl Iterator<Item = u32> {
     codes.as_chunks().0.iter().map(|&quad| u32::from_le_bytes(quad))
 }
 
-/// Codes of `N` bits, a block in `N` words.
-pub struct Bits<const N: usize>;
+/// Codes of `N` bits, a block in `N` words. Ternary ones stop at 2.
+#[derive(Clone, Copy, Default)]
+pub struct Bits<const N: usize, const TERNARY: bool = false>;
+
+pub type TwoBitTrits = Bits<2, true>;
 
 /// Some bits of a code: they are `mask` in the code, and lie `shift` higher in a byte of `word`.
 #[derive(Clone, Copy)]
@@ -62,9 +65,9 @@ struct Field {
     mask: u32,
 }
 
-impl<const N: usize> Bits<N> {
-    /// Where each quad lies. In the 5- and 6-bit forms most quads have the low bits of a word to
-    /// themselves, and the rest share what is left above them.
+impl<const N: usize, const TERNARY: bool> Bits<N, TERNARY> {
+    /// Where each quad lies. In the 3-, 5- and 6-bit forms most quads lie whole in the low bits of
+    /// a word, and the rest share what is left above them.
     const FIELDS: [[Field; 3]; BLOCK_QUADS] = {
         const fn field(word: usize, shift: usize, mask: u8) -> Field {
             Field { word, shift: shift as u32, mask: mask as u32 * 0x0101_0101 }
@@ -76,7 +79,10 @@ impl<const N: usize> Bits<N> {
             fields[quad][0] = field(quad / per_word, quad % per_word * N, u8::MAX >> (8 - N));
             quad += 1;
         }
-        if N == 5 {
+        if N == 3 {
+            fields[6] = [field(0, 6, 0b011), field(2, 4, 0b100), none];
+            fields[7] = [field(1, 6, 0b011), field(2, 5, 0b100), none];
+        } else if N == 5 {
             fields[5] = [field(0, 5, 0b00111), field(3, 2, 0b11000), none];
             fields[6] = [field(1, 5, 0b00111), field(4, 2, 0b11000), none];
             fields[7] = [field(2, 5, 0b00111), field(3, 4, 0b01000), field(4, 3, 0b10000)];
@@ -88,9 +94,8 @@ impl<const N: usize> Bits<N> {
     };
 }
 
-impl<S: Simd, const N: usize> Codes<S> for Bits<N> {
-    /// Two bits hold only ternary codes.
-    const MAX: u8 = if N == 2 { 2 } else { u8::MAX >> (8 - N) };
+impl<S: Simd, const N: usize, const TERNARY: bool> Codes<S> for Bits<N, TERNARY> {
+    const MAX: u8 = if TERNARY { 2 } else { u8::MAX >> (8 - N) };
     const UNIT_BLOCKS: usize = 1;
     const UNIT_WORDS: usize = N;
     const LIFT: u32 = if N <= 2 { N as u32 } else { 0 };
@@ -109,7 +114,7 @@ impl<S: Simd, const N: usize> Codes<S> for Bits<N> {
     }
 
     #[inline(always)]
-    unsafe fn quad(s: S, unit: *const u8, quad: usize) -> S::W {
+    unsafe fn quad(self, s: S, unit: *const u8, quad: usize) -> S::W {
         let mut codes = s.splat_word(0);
         unroll!(part in [0, 1, 2] if < if N.is_power_of_two() { 1 } else { 3 }, {
             let Field { word, shift, mask } = Self::FIELDS[quad][part];
@@ -122,15 +127,52 @@ impl<S: Simd, const N: usize> Codes<S> for Bits<N> {
 
     /// Codes of one or two bits then need a shift for every second quad only.
     #[inline(always)]
-    unsafe fn lifted_quad(s: S, unit: *const u8, quad: usize) -> S::W {
+    unsafe fn lifted_quad(self, s: S, unit: *const u8, quad: usize) -> S::W {
         // SAFETY: the caller's duty; the word is one of the unit's.
         unsafe {
             if N > 2 || quad.is_multiple_of(2) {
-                return <Self as Codes<S>>::quad(s, unit, quad);
+                return self.quad(s, unit, quad);
             }
             let Field { word, shift, mask } = Self::FIELDS[quad][0];
             let word = s.load_words(unit.add(word * 4 * S::LANES));
             s.and(s.shift_right(word, shift - N as u32), s.splat_word(mask << N))
         }
+    }
+}
+
+/// Codes of `N` bits, which unpack to their entries in a table: the levels, plus the middle of
+/// `0..=MAX`. Levels that allow a low `MAX` are multiplied faster on AVX2.
+#[derive(Clone, Copy)]
+pub struct Table<const N: usize, const MAX: u8>([u8; 16]);
+
+impl<const N: usize, const MAX: u8> Table<N, MAX> {
+    #[inline(always)]
+    pub fn new(levels: Levels) -> Self {
+        Self(levels.values().map(|level| MAX.div_ceil(2).wrapping_add_signed(level)))
+    }
+}
+
+impl<S: Simd, const N: usize, const MAX: u8> Codes<S> for Table<N, MAX> {
+    const MAX: u8 = MAX;
+    const UNIT_BLOCKS: usize = 1;
+    const UNIT_WORDS: usize = N;
+
+    #[inline(always)]
+    fn pack(codes: &[u8], put: impl FnMut(usize, u32)) {
+        <Bits<N> as Codes<S>>::pack(codes, put);
+    }
+
+    #[inline(always)]
+    unsafe fn quad(self, s: S, unit: *const u8, quad: usize) -> S::W {
+        let Field { word, shift, .. } = Bits::<N>::FIELDS[quad][0];
+        // SAFETY: the caller's duty; the word is one of the unit's.
+        let indices = unsafe {
+            match N {
+                // The look-up needs no mask.
+                4 => s.shift_right(s.load_words(unit.add(word * 4 * S::LANES)), shift),
+                _ => Bits::<N>.quad(s, unit, quad),
+            }
+        };
+        s.look_up(&self.0, indices)
     }
 }

@@ -123,6 +123,9 @@ pub trait Simd: Copy {
     fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
     fn to_float(self, x: Self::W) -> Self::F;
 
+    /// For each byte of `indices`, the entry of `table` that its low four bits name.
+    fn look_up(self, table: &[u8; 16], indices: Self::W) -> Self::W;
+
     /// Adds to each byte of `sums` the entry of `tables[which]` that the same byte of `indices`
     /// names. Indices are below 16, no sum may overflow, and `which` should be a constant.
     fn add_entries(

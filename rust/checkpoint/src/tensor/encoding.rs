@@ -1,6 +1,6 @@
 //! The ways in which files store numbers.
 
-use citric_formats::Format;
+use citric_formats::{Format, Levels};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(non_camel_case_types, reason = "these are the names that everyone knows")]
@@ -15,6 +15,16 @@ pub enum Encoding {
     Q8_0,
     IQ4_NL,
     IQ4_XS,
+    IQ3_S,
+    IQ3_XXS,
+    IQ2_S,
+    IQ2_XS,
+    IQ2_XXS,
+    IQ1_M,
+    IQ1_S,
+    MXFP4,
+    /// MXFP4's codes as safetensors hold them: neighbours share a byte, and the scales lie apart.
+    Fp4Pairs,
     Q2_K,
     Q3_K,
     Q4_K,
@@ -53,6 +63,15 @@ impl Encoding {
             Self::Q5_1 => (32, 24),
             Self::Q8_0 => (32, 34),
             Self::IQ4_XS => (256, 136),
+            Self::IQ3_S => (256, 110),
+            Self::IQ3_XXS => (256, 98),
+            Self::IQ2_S => (256, 82),
+            Self::IQ2_XS => (256, 74),
+            Self::IQ2_XXS => (256, 66),
+            Self::IQ1_M => (256, 56),
+            Self::IQ1_S => (256, 50),
+            Self::MXFP4 => (32, 17),
+            Self::Fp4Pairs => (32, 16),
             Self::Q2_K => (256, 84),
             Self::Q3_K => (256, 110),
             Self::Q4_K => (256, 144),
@@ -84,15 +103,25 @@ impl Encoding {
     pub const fn format(self) -> Option<Format> {
         Some(match self {
             Self::F32 | Self::F16 | Self::BF16 => return None,
-            Self::Q4_1 | Self::Q5_1 | Self::Q2_K | Self::IQ4_XS => return None,
             // Its format depends on the tensors beside it.
             Self::Qtea => return None,
             Self::Q4_0 => Format::Q4,
             Self::Q5_0 => Format::Q5,
-            Self::Q8_0 | Self::IQ4_NL => Format::Q8,
+            Self::Q8_0 => Format::Q8,
+            Self::Q4_1 => Format::Q4Min,
+            Self::Q5_1 => Format::Q5Min,
+            Self::Q2_K => Format::Q2Affine,
             Self::Q4_K => Format::Q4Affine,
             Self::Q5_K => Format::Q5Affine,
-            Self::Q3_K | Self::Q6_K => Format::Q6,
+            Self::Q3_K => Format::Q3,
+            Self::Q6_K => Format::Q6,
+            Self::IQ4_NL => Format::Iq4,
+            Self::MXFP4 | Self::Fp4Pairs => Format::Fp4,
+            Self::IQ4_XS => Format::Table4(Levels::Iq4),
+            Self::IQ3_S => Format::Table4(Levels::Iq3S),
+            Self::IQ3_XXS => Format::Table4(Levels::Iq3Xxs),
+            Self::IQ2_S | Self::IQ2_XS | Self::IQ2_XXS => Format::Table3(Levels::Iq2),
+            Self::IQ1_M | Self::IQ1_S => Format::Table3(Levels::Iq1),
             Self::TQ1_0
             | Self::TQ2_0
             | Self::Q1_0
@@ -106,15 +135,16 @@ impl Encoding {
         })
     }
 
-    /// Whether the type has no format of its own size, and so grows in memory.
+    /// Whether the type indexes a codebook. No format does, so it grows in memory.
     pub const fn is_widened(self) -> bool {
         use Encoding::*;
-        matches!(self, Q4_1 | Q5_1 | Q2_K | Q3_K | IQ4_NL | IQ4_XS)
+        matches!(self, IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_M | IQ1_S)
     }
 
     pub fn name(self) -> String {
         match self {
             Self::Q2_0_G128 => "Q2_0".into(),
+            Self::Fp4Pairs => "MXFP4".into(),
             Self::Trit5 => "trit5".into(),
             Self::Qtea => "QTEA".into(),
             Self::Trit8 => "ternary int8".into(),

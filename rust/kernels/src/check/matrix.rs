@@ -18,7 +18,14 @@ pub fn random_row(format: Format, cols: usize, extreme: bool, rng: &mut Rng) -> 
     for scale in row.scales.iter_mut().chain(&mut row.mins) {
         *scale = f16::from_f32((0.5 + rng.f32()) / f32::from(format.max_code())).to_f32();
     }
-    let range = if format == Format::Q6 { -128..=127 } else { 0..=63 };
+    if format == Format::Fp4 {
+        row.scales.fill_with(|| 2_f32.powi(rng.i32(-6..0)));
+    }
+    let range = match format {
+        Format::Q2Affine => 0..=15,
+        Format::Q4Affine | Format::Q5Affine => 0..=63,
+        _ => -128..=127,
+    };
     row.sub_scales
         .iter_mut()
         .chain(&mut row.sub_mins)

@@ -8,7 +8,7 @@ mod delta;
 mod matrix;
 mod rows;
 
-use citric_formats::Format;
+use citric_formats::{Format, Levels};
 use fastrand::Rng;
 
 use crate::attention::CacheType;
@@ -40,8 +40,9 @@ impl Kernel {
         let token = Rounding::Token { floor: 1e-5 };
         let floats = [None, Some(1e-5)].map(|token_floor| Rounding::Float { token_floor });
         let ternary = [None, Some(32), Some(96), Some(128)].map(|group| Ternary { group });
-        let formats =
-            ternary.into_iter().chain([Q4, Q5, Q8, Q4Affine, Q5Affine, Q6, Qtea { salient: 37 }]);
+        let linear = [Q4, Q5, Q8, Q4Min, Q5Min, Q2Affine, Q4Affine, Q5Affine, Q3, Q6];
+        let tables = [Iq4, Fp4, Table4(Levels::Iq4), Table3(Levels::Iq2)];
+        let formats = ternary.into_iter().chain(linear).chain(tables).chain([Qtea { salient: 37 }]);
         let mut all: Vec<_> =
             formats.map(|format| Self::Matrix(Some(format), Rounding::Blocks)).collect();
         all.extend([ternary[0], ternary[3], Q4].map(|format| Self::Matrix(Some(format), token)));

@@ -11,16 +11,16 @@ mod strip;
 mod tail;
 mod tile;
 
-use citric_formats::{CodedRow, Format};
+use citric_formats::{CodedRow, Format, Levels};
 
 pub use panel::Scratch;
 pub use strip::{STRIP, Strip};
 
-use crate::codes::{Bits, TernaryCodes};
+use crate::codes::{Bits, Table, TernaryCodes};
 use crate::simd::lanes;
 use crate::{Inputs, Isa, Rounding};
 use panel::Shape;
-use scales::{HalfPerGroup, Lane, PerBlock, PerGroup, Scales, TwoLevel};
+use scales::{Exponent, HalfPerGroup, Lane, PerBlock, PerGroup, TwoLevel, TwoLevelAffine};
 use tail::Tail;
 use tile::{Grouped, Scaled};
 
@@ -35,33 +35,38 @@ macro_rules! with_shape {
     };
     ($s:ident, $format:expr, $cols:expr, |$shape:ident| $body:expr, in groups $grouped:expr) => {
         with_shape!(@arms $s, $format, $cols, $shape;
-            Format::Ternary { .. } | Format::Qtea { .. } => ternary_shape::<_, PerGroup>, $body;
-            Format::Ternary128 => ternary_shape::<_, HalfPerGroup>, $grouped;
-            Format::Binary => Shape::<_, Bits<1>, HalfPerGroup>::new, $grouped;
-            Format::Q4 => Shape::<_, Bits<4>, PerBlock>::new, $body;
-            Format::Q5 => Shape::<_, Bits<5>, PerBlock>::new, $body;
-            Format::Q8 => Shape::<_, Bits<8>, PerBlock>::new, $body;
-            Format::Q4Affine => Shape::<_, Bits<4>, TwoLevel<true>>::new, $body;
-            Format::Q5Affine => Shape::<_, Bits<5>, TwoLevel<true>>::new, $body;
-            Format::Q6 => Shape::<_, Bits<6>, TwoLevel<false>>::new, $body;
+            Format::Ternary { .. } | Format::Qtea { .. } => trits($s), PerGroup, $body;
+            Format::Ternary128 => trits($s), HalfPerGroup, $grouped;
+            Format::Binary => Bits::<1>, HalfPerGroup, $grouped;
+            Format::Q4 => Bits::<4>, PerBlock::<false>, $body;
+            Format::Q5 => Bits::<5>, PerBlock::<false>, $body;
+            Format::Q8 => Bits::<8>, PerBlock::<false>, $body;
+            Format::Q4Min => Bits::<4>, PerBlock::<true>, $body;
+            Format::Q5Min => Bits::<5>, PerBlock::<true>, $body;
+            Format::Q2Affine => Bits::<2>, TwoLevelAffine::<2>, $body;
+            Format::Q4Affine => Bits::<4>, TwoLevelAffine::<1>, $body;
+            Format::Q5Affine => Bits::<5>, TwoLevelAffine::<1>, $body;
+            Format::Q3 => Bits::<3>, TwoLevel::<2>, $body;
+            Format::Q6 => Bits::<6>, TwoLevel::<2>, $body;
+            Format::Iq4 => Table::<4, 255>::new(Levels::Iq4), PerBlock::<false>, $body;
+            Format::Fp4 => Table::<4, 31>::new(Levels::Fp4), Exponent, $body;
+            Format::Table4(levels) => Table::<4, 255>::new(levels), TwoLevel::<1>, $body;
+            Format::Table3(levels) => Table::<3, 255>::new(levels), TwoLevel::<2>, $body;
         )
     };
-    (@arms $s:ident, $format:expr, $cols:expr, $shape:ident; $($name:pat => $new:expr, $body:expr;)*) => {
+    (@arms $s:ident, $format:expr, $cols:expr, $shape:ident;
+        $($name:pat => $codes:expr, $scales:expr, $body:expr;)*) => {
         match $format {
             $($name => {
-                let $shape = $new($s, $cols, $format.scale_span($cols));
+                let $shape = Shape::new($s, $codes, $scales, $cols, $format.scale_span($cols));
                 $body
             })*
         }
     };
 }
 
-fn ternary_shape<S: TernaryCodes, K: Scales>(
-    s: S,
-    cols: usize,
-    group_cols: usize,
-) -> Shape<S, S::Codes, K> {
-    Shape::new(s, cols, group_cols)
+fn trits<S: TernaryCodes>(_: S) -> S::Codes {
+    S::Codes::default()
 }
 
 /// How a matrix lies in memory. Its bytes belong to the caller.
@@ -208,8 +213,9 @@ impl Layout {
         let (out, start) = (&mut *sums, first.as_ptr());
         // SAFETY: the sizes were checked above, and the shape is the one that they were derived from.
         dispatch!(self.isa, |s| unsafe {
-            let ternary =
-                || ternary_shape::<_, PerGroup>(s, cols, format.scale_span(cols)).at(start, stride);
+            let ternary = || {
+                Shape::new(s, trits(s), PerGroup, cols, format.scale_span(cols)).at(start, stride)
+            };
             match (format, inputs.rounding) {
                 (Format::Ternary { group: None }, Rounding::Token { .. }) => {
                     product::multiply_integers(s, ternary(), inputs, out, scratch);

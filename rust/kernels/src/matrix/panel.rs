@@ -16,10 +16,15 @@ use crate::block::GROUP_BLOCKS;
 use crate::codes::{BLOCK_QUADS, Codes};
 use crate::simd::Simd;
 
+/// A block of a panel: the `place`th of its `unit`. The place should be a constant, so that the
+/// shifts and masks which unpack the block are constants too.
+#[derive(Clone, Copy)]
+pub struct BlockIndex {
+    pub unit: usize,
+    pub place: usize,
+}
+
 /// Neighbouring panels, as the tile kernels read them.
-///
-/// A block is named by its `unit` and its `place` in that unit. The place should be a constant, so
-/// that the shifts and masks which unpack it are constants too.
 pub trait Panels<S: Simd>: Copy {
     const MAX_CODE: u8;
     const RULE: Rule;
@@ -34,11 +39,12 @@ pub trait Panels<S: Simd>: Copy {
     /// The memory behind `self` is alive, and holds that panel and the block that `quad` lies in.
     unsafe fn quad<const LIFTED: bool>(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W;
 
-    /// A block's scales for each row of a panel, as [`Self::RULE`] reads them.
+    /// The scale and the offset of a part of a block, for each row of a panel.
     ///
     /// # Safety
-    /// The memory behind `self` is alive, and holds that panel and that block.
-    unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2];
+    /// The memory behind `self` is alive, and holds that panel and that block. `part` is below
+    /// [`Rule::parts`].
+    unsafe fn scales(self, s: S, panel: usize, at: BlockIndex, part: usize) -> [S::F; 2];
 
     /// Prefetches one quad's share of what comes later. Bursts are a tenth slower on Zen 4.
     fn prefetch(self, s: S, panel: usize, unit: usize, quad: usize);
@@ -58,12 +64,13 @@ pub trait Panels<S: Simd>: Copy {
 pub struct Shape<S, C, K> {
     blocks: usize,
     group_blocks: usize,
-    types: PhantomData<(S, C, K)>,
+    codes: C,
+    types: PhantomData<(S, K)>,
 }
 
-impl<S, C, K> Copy for Shape<S, C, K> {}
+impl<S, C: Copy, K> Copy for Shape<S, C, K> {}
 
-impl<S, C, K> Clone for Shape<S, C, K> {
+impl<S, C: Copy, K> Clone for Shape<S, C, K> {
     fn clone(&self) -> Self {
         *self
     }
@@ -72,9 +79,10 @@ impl<S, C, K> Clone for Shape<S, C, K> {
 impl<S: Simd, C: Codes<S>, K: Scales> Shape<S, C, K> {
     const UNIT_BYTES: usize = (K::BLOCK_BYTES + 4 * C::UNIT_WORDS) * S::LANES;
 
-    pub fn new(_: S, cols: usize, group_cols: usize) -> Self {
+    pub fn new(_: S, codes: C, _: K, cols: usize, group_cols: usize) -> Self {
         const { assert!(C::UNIT_BLOCKS == 1 || K::BLOCK_BYTES == 0) };
-        Self { blocks: cols.div_ceil(BLOCK), group_blocks: group_cols / BLOCK, types: PhantomData }
+        let (blocks, group_blocks) = (cols.div_ceil(BLOCK), group_cols / BLOCK);
+        Self { blocks, group_blocks, codes, types: PhantomData }
     }
 
     fn header_bytes(self) -> usize {
@@ -126,9 +134,9 @@ pub struct Packed<S, C, K> {
     shape: Shape<S, C, K>,
 }
 
-impl<S, C, K> Copy for Packed<S, C, K> {}
+impl<S, C: Copy, K> Copy for Packed<S, C, K> {}
 
-impl<S, C, K> Clone for Packed<S, C, K> {
+impl<S, C: Copy, K> Clone for Packed<S, C, K> {
     fn clone(&self) -> Self {
         *self
     }
@@ -168,19 +176,22 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
     unsafe fn quad<const LIFTED: bool>(self, s: S, panel: usize, unit: usize, quad: usize) -> S::W {
         // SAFETY: the codes follow the unit's scales, and the caller vouches for the unit.
         unsafe {
-            let codes = self.unit(panel, unit).add(K::BLOCK_BYTES * S::LANES);
-            if LIFTED { C::lifted_quad(s, codes, quad) } else { C::quad(s, codes, quad) }
+            let (codes, words) =
+                (self.shape.codes, self.unit(panel, unit).add(K::BLOCK_BYTES * S::LANES));
+            if LIFTED { codes.lifted_quad(s, words, quad) } else { codes.quad(s, words, quad) }
         }
     }
 
     #[inline(always)]
-    unsafe fn scales(self, s: S, panel: usize, unit: usize, place: usize) -> [S::F; 2] {
-        let group = self.group(panel, unit * C::UNIT_BLOCKS + place);
+    unsafe fn scales(self, s: S, panel: usize, at: BlockIndex, part: usize) -> [S::F; 2] {
+        let group = self.group(panel, at.unit * C::UNIT_BLOCKS + at.place);
         // SAFETY: the caller vouches for the block, and the header has an entry for its group.
-        let [a, b] = unsafe { K::load(s, group, self.unit(panel, unit)) };
+        let [scale, offset] = unsafe { K::load(s, group, self.unit(panel, at.unit), part) };
         match K::RULE.middle_code(C::MAX) {
-            middle @ 1.. if K::RULE == Rule::Affine => [a, s.mul_add(a, s.splat(middle.into()), b)],
-            _ => [a, b],
+            middle @ 1.. if K::RULE.affine => {
+                [scale, s.mul_add(scale, s.splat(middle.into()), offset)]
+            }
+            _ => [scale, offset],
         }
     }
 
@@ -213,7 +224,7 @@ impl Default for Scratch {
 /// to serve many tokens.
 ///
 /// ```text
-/// block = quad 0 of both panels, ..., quad 7 of both, then both panels' two vectors of scales
+/// block = quad 0 of both panels, ..., quad 7 of both, then their scales and offsets likewise
 /// ```
 ///
 /// While tiles work on it, they prefetch the same stretch of the next strip, a line for each block.
@@ -227,7 +238,7 @@ pub struct Unpacked<P> {
 }
 
 impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
-    const BLOCK_VECTORS: usize = 2 * (BLOCK_QUADS + 2);
+    const BLOCK_VECTORS: usize = 2 * (BLOCK_QUADS + K::RULE.parts * K::RULE.part_vectors());
 
     /// The most blocks in a stretch. They make whole groups.
     pub const CAPACITY: usize = {
@@ -238,6 +249,12 @@ impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
     #[inline(always)]
     fn offset(block: usize, vector: usize, panel: usize) -> usize {
         (block * Self::BLOCK_VECTORS + 2 * vector + panel) * 4 * S::LANES
+    }
+
+    /// Of a part's scale if `index` is 0, and of its offset if it is 1.
+    #[inline(always)]
+    fn scale_offset(block: usize, part: usize, index: usize, panel: usize) -> usize {
+        Self::offset(block, BLOCK_QUADS + part * K::RULE.part_vectors() + index, panel)
     }
 
     /// Unpacks a stretch, which may start and end within a unit.
@@ -271,10 +288,12 @@ impl<S: Simd, C: Codes<S>, K: Scales> Unpacked<Packed<S, C, K>> {
                                 for quad in 0..BLOCK_QUADS {
                                     s.store_words(to.add(Self::offset(block, quad, panel)), quads[quad]);
                                 }
-                                let scales = panels.scales(s, panel, unit, place);
-                                for i in 0..if K::RULE == Rule::Centred { 1 } else { 2 } {
-                                    s.store(to.add(Self::offset(block, BLOCK_QUADS + i, panel)).cast(), scales[i]);
-                                }
+                                unroll!(part in [0, 1] if < K::RULE.parts, {
+                                    let scales = panels.scales(s, panel, BlockIndex { unit, place }, part);
+                                    for i in 0..K::RULE.part_vectors() {
+                                        s.store(to.add(Self::scale_offset(block, part, i, panel)).cast(), scales[i]);
+                                    }
+                                });
                             }
                         }
                     });
@@ -309,9 +328,10 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Unpacked<Packed<S, C, K>> {
     }
 
     #[inline(always)]
-    unsafe fn scales(self, s: S, panel: usize, block: usize, _: usize) -> [S::F; 2] {
-        let [a, b] = [0, 1].map(|i| Self::offset(block, BLOCK_QUADS + i, panel));
-        // SAFETY: the caller vouches that the block was unpacked, and all of the scratch is readable.
+    unsafe fn scales(self, s: S, panel: usize, at: BlockIndex, part: usize) -> [S::F; 2] {
+        let [a, b] =
+            [0, K::RULE.part_vectors() - 1].map(|i| Self::scale_offset(at.unit, part, i, panel));
+        // SAFETY: the caller vouches that the block was unpacked.
         unsafe { [s.load(self.blocks.add(a).cast()), s.load(self.blocks.add(b).cast())] }
     }
 

@@ -1,6 +1,6 @@
 //! Covering a strip of rows and any number of tokens with register tiles.
 
-use super::panel::{Packed, Panels, Scratch, Unpacked};
+use super::panel::{BlockIndex, Packed, Panels, Scratch, Unpacked};
 use super::scales::Scales;
 use super::strip::{STRIP, Strip};
 use super::tile::{Integer, Operands, Tile};
@@ -108,8 +108,12 @@ pub unsafe fn multiply_integers<S: Simd, C: Codes<S>, K: Scales>(
             let (token_scale, token_sum) = Inputs::token_scale_and_sum(row);
             for (panel, sums) in sums.chunks_exact_mut(S::LANES).enumerate() {
                 // SAFETY: the chunk is one vector, and the strip has a panel for each.
-                let (dots, [scales, _]) =
-                    unsafe { (s.load_words(sums.as_ptr().cast()), panels.scales(s, panel, 0, 0)) };
+                let (dots, [scales, _]) = unsafe {
+                    (
+                        s.load_words(sums.as_ptr().cast()),
+                        panels.scales(s, panel, BlockIndex { unit: 0, place: 0 }, 0),
+                    )
+                };
                 let centred = s.sub(s.to_float(dots), s.splat(token_sum));
                 s.write(sums, s.mul(centred, s.mul(scales, s.splat(token_scale))));
             }

@@ -5,26 +5,27 @@ use half::f16;
 
 use crate::simd::{MAX_LANES, Simd};
 
-/// How a block's two vectors of scales, `[a, b]`, turn its codes into weights.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Rule {
-    /// `a * (code - zero)`, where `zero` is the middle code. One bit stands for `-a` or `a`.
-    Centred,
-    /// The same, with `b` in place of `a` for the second half of the block.
-    CentredHalves,
-    /// `a * (code - zero) + b`, where `zero` is [`Rule::middle_code`].
-    Affine,
+/// How a part of a block turns its codes into weights: `scale * (code - middle) + offset`. One bit
+/// stands for `-scale` or `scale`.
+#[derive(Clone, Copy)]
+pub struct Rule {
+    /// Into how many parts a block's scales cut it: 1 or 2.
+    pub parts: usize,
+    /// Whether there is an offset.
+    pub affine: bool,
 }
 
 impl Rule {
-    /// Into how many parts a block's scales cut it.
-    pub const fn parts(self) -> usize {
-        if matches!(self, Self::CentredHalves) { 2 } else { 1 }
+    const PLAIN: Self = Self { parts: 1, affine: false };
+
+    /// The vectors that a part has: its scale, and its offset if any.
+    pub const fn part_vectors(self) -> usize {
+        1 + self.affine as usize
     }
 
     /// What kernels subtract from the codes. Affine ones are centred only to fit 16-bit sums.
     pub const fn middle_code(self, max_code: u8) -> u8 {
-        if matches!(self, Self::Affine) && max_code < 16 { 0 } else { max_code.div_ceil(2) }
+        if self.affine && max_code < 16 { 0 } else { max_code.div_ceil(2) }
     }
 }
 
@@ -63,19 +64,20 @@ pub trait Scales {
 
     fn pack_block(_row: &CodedRow, _block: usize, _to: Lane<impl Simd>) {}
 
-    /// A block's `[a, b]`, as [`Self::RULE`] reads them.
+    /// The scale and the offset of a part of a block. Only an affine rule reads the offset, which
+    /// is for codes that are not centred. `part` should be a constant.
     ///
     /// # Safety
     /// `group` is valid for reading `GROUP_BYTES * S::LANES` bytes, and `block` for reading
-    /// `BLOCK_BYTES * S::LANES`.
-    unsafe fn load<S: Simd>(s: S, group: *const u8, block: *const u8) -> [S::F; 2];
+    /// `BLOCK_BYTES * S::LANES`. `part` is below [`Rule::parts`].
+    unsafe fn load<S: Simd>(s: S, group: *const u8, block: *const u8, part: usize) -> [S::F; 2];
 }
 
 /// An `f32` for each group.
 pub struct PerGroup;
 
 impl Scales for PerGroup {
-    const RULE: Rule = Rule::Centred;
+    const RULE: Rule = Rule::PLAIN;
     const GROUP_BYTES: usize = 4;
     const BLOCK_BYTES: usize = 0;
 
@@ -85,7 +87,7 @@ impl Scales for PerGroup {
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(s: S, group: *const u8, _: *const u8) -> [S::F; 2] {
+    unsafe fn load<S: Simd>(s: S, group: *const u8, _: *const u8, _: usize) -> [S::F; 2] {
         // SAFETY: this is what `pack_group` wrote.
         [unsafe { s.load(group.cast()) }; 2]
     }
@@ -95,7 +97,7 @@ impl Scales for PerGroup {
 pub struct HalfPerGroup;
 
 impl Scales for HalfPerGroup {
-    const RULE: Rule = Rule::Centred;
+    const RULE: Rule = Rule::PLAIN;
     const GROUP_BYTES: usize = 2;
     const BLOCK_BYTES: usize = 0;
 
@@ -105,64 +107,122 @@ impl Scales for HalfPerGroup {
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(s: S, group: *const u8, _: *const u8) -> [S::F; 2] {
+    unsafe fn load<S: Simd>(s: S, group: *const u8, _: *const u8, _: usize) -> [S::F; 2] {
         // SAFETY: this is what `pack_group` wrote.
         [unsafe { s.load_f16(group.cast()) }; 2]
     }
 }
 
-/// An `f16` for each block.
-pub struct PerBlock;
+/// An `f16` scale for each block, and an `f16` offset if `AFFINE`.
+pub struct PerBlock<const AFFINE: bool = false>;
 
-impl Scales for PerBlock {
-    const RULE: Rule = Rule::Centred;
+impl<const AFFINE: bool> Scales for PerBlock<AFFINE> {
+    const RULE: Rule = Rule { parts: 1, affine: AFFINE };
     const GROUP_BYTES: usize = 0;
-    const BLOCK_BYTES: usize = 2;
+    const BLOCK_BYTES: usize = 2 * Self::RULE.part_vectors();
 
     #[inline(always)]
     fn pack_block(row: &CodedRow, block: usize, mut to: Lane<impl Simd>) {
         to.put_f16(0, row.scales[block]);
+        if AFFINE {
+            to.put_f16(1, -row.mins[block]);
+        }
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(s: S, _: *const u8, block: *const u8) -> [S::F; 2] {
+    unsafe fn load<S: Simd>(s: S, _: *const u8, block: *const u8, _: usize) -> [S::F; 2] {
+        let halves = block.cast::<f16>();
         // SAFETY: this is what `pack_block` wrote.
-        [unsafe { s.load_f16(block.cast()) }; 2]
+        unsafe { [s.load_f16(halves), s.load_f16(halves.add(usize::from(AFFINE) * S::LANES))] }
     }
 }
 
-/// Two `f16` for each group, times two `i8` for each block: a scale and a minimum if `AFFINE`,
-/// or else a scale for each half.
-pub struct TwoLevel<const AFFINE: bool>;
+/// A power of two for each block, as its exponent in an `i8`. Subnormal ones become zero.
+pub struct Exponent;
 
-impl<const AFFINE: bool> Scales for TwoLevel<AFFINE> {
-    const RULE: Rule = if AFFINE { Rule::Affine } else { Rule::CentredHalves };
+impl Scales for Exponent {
+    const RULE: Rule = Rule::PLAIN;
+    const GROUP_BYTES: usize = 0;
+    const BLOCK_BYTES: usize = 1;
+
+    #[inline(always)]
+    fn pack_block(row: &CodedRow, block: usize, mut to: Lane<impl Simd>) {
+        to.put(0, [((row.scales[block].to_bits() >> 23) as u8).wrapping_sub(127)]);
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, _: *const u8, block: *const u8, _: usize) -> [S::F; 2] {
+        // SAFETY: this is what `pack_block` wrote.
+        [s.pow2(unsafe { s.load_i8(block.cast()) }); 2]
+    }
+}
+
+/// An `f32` for each group, times an `i8` for each of a block's `PARTS`.
+pub struct TwoLevel<const PARTS: usize>;
+
+impl<const PARTS: usize> Scales for TwoLevel<PARTS> {
+    const RULE: Rule = Rule { parts: PARTS, affine: false };
+    const GROUP_BYTES: usize = PerGroup::GROUP_BYTES;
+    const BLOCK_BYTES: usize = PARTS;
+
+    #[inline(always)]
+    fn pack_group(row: &CodedRow, group: usize, to: Lane<impl Simd>) {
+        PerGroup::pack_group(row, group, to);
+    }
+
+    #[inline(always)]
+    fn pack_block(row: &CodedRow, block: usize, mut to: Lane<impl Simd>) {
+        for part in 0..PARTS {
+            to.put(part, row.sub_scales[PARTS * block + part].to_ne_bytes());
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, group: *const u8, block: *const u8, part: usize) -> [S::F; 2] {
+        // SAFETY: these are the vectors that `pack_group` and `pack_block` wrote.
+        [unsafe { s.mul(s.load(group.cast()), s.load_i8(block.add(part * S::LANES).cast())) }; 2]
+    }
+}
+
+/// An `f16` scale and offset for each group. Each is multiplied by an `i8` for each block, or if
+/// `PARTS` is 2, by four bits for each half of a block.
+pub struct TwoLevelAffine<const PARTS: usize>;
+
+impl<const PARTS: usize> Scales for TwoLevelAffine<PARTS> {
+    const RULE: Rule = Rule { parts: PARTS, affine: true };
     const GROUP_BYTES: usize = 4;
     const BLOCK_BYTES: usize = 2;
 
     #[inline(always)]
     fn pack_group(row: &CodedRow, group: usize, mut to: Lane<impl Simd>) {
         to.put_f16(0, row.scales[group]);
-        to.put_f16(1, if AFFINE { -row.mins[group] } else { row.scales[group] });
+        to.put_f16(1, -row.mins[group]);
     }
 
     #[inline(always)]
     fn pack_block(row: &CodedRow, block: usize, mut to: Lane<impl Simd>) {
-        let [a, b] = match AFFINE {
-            true => [row.sub_scales[block], row.sub_mins[block]],
-            false => [row.sub_scales[2 * block], row.sub_scales[2 * block + 1]],
+        let nibbles = |half: usize| 16 * (row.sub_mins[half] - 8) + row.sub_scales[half];
+        let [a, b] = match PARTS {
+            1 => [row.sub_scales[block], row.sub_mins[block]],
+            _ => [nibbles(2 * block), nibbles(2 * block + 1)],
         };
         to.put(0, a.to_ne_bytes());
         to.put(1, b.to_ne_bytes());
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(s: S, group: *const u8, block: *const u8) -> [S::F; 2] {
+    unsafe fn load<S: Simd>(s: S, group: *const u8, block: *const u8, part: usize) -> [S::F; 2] {
         let (outer, inner) = (group.cast::<f16>(), block.cast::<i8>());
         // SAFETY: these are the vectors that `pack_group` and `pack_block` wrote.
         unsafe {
-            let a = s.mul(s.load_f16(outer), s.load_i8(inner));
-            [a, s.mul(s.load_f16(outer.add(S::LANES)), s.load_i8(inner.add(S::LANES)))]
+            let [scale, min] = if PARTS == 1 {
+                [s.load_i8(inner), s.load_i8(inner.add(S::LANES))]
+            } else {
+                let both = s.load_i8(inner.add(part * S::LANES));
+                let high = s.round(s.mul_add(both, s.splat(1.0 / 16.0), s.splat(-7.5 / 16.0)));
+                [s.mul_add(high, s.splat(-16.0), both), s.add(high, s.splat(8.0))]
+            };
+            [s.mul(s.load_f16(outer), scale), s.mul(s.load_f16(outer.add(S::LANES)), min)]
         }
     }
 }

@@ -1,7 +1,6 @@
 //! The inner loops: `V` panels times `T` tokens, summed in registers.
 
-use super::panel::Panels;
-use super::scales::Rule;
+use super::panel::{BlockIndex, Panels};
 use super::strip::STRIP;
 use crate::block::{Block, GROUP_BLOCKS};
 use crate::codes::BLOCK_QUADS;
@@ -40,13 +39,6 @@ pub trait Tile {
         panels: P,
         operands: Operands,
     );
-}
-
-/// A block of a panel: the `place`th of its `unit`.
-#[derive(Clone, Copy)]
-struct BlockIndex {
-    unit: usize,
-    place: usize,
 }
 
 /// Adds one quad of `V` panels times `T` tokens to `dots`.
@@ -107,7 +99,7 @@ impl Tile for Scaled {
                         break;
                     }
                     let inputs = inputs_at(operands, block);
-                    unroll!(part in [0, 1] if < P::RULE.parts(), {
+                    unroll!(part in [0, 1] if < P::RULE.parts, {
                         Self::add_part::<S, P, V, T>(s, panels, &inputs, BlockIndex { unit, place }, part, operands);
                     });
                 });
@@ -117,11 +109,23 @@ impl Tile for Scaled {
 }
 
 impl Scaled {
+    /// Minus the sum of the values in a part of a block, as [`Simd::dot`] keeps its sums.
+    #[inline(always)]
+    fn negated_sum<S: Simd, P: Panels<S>>(s: S, inputs: &Block, part: usize) -> S::W {
+        let whole = s.splat_word(inputs.negated_sum);
+        let first_half = s.splat_word(inputs.negated_first_half);
+        match (P::RULE.parts, part) {
+            (1, _) => whole,
+            (_, 0) => first_half,
+            _ => s.sub_sums(whole, first_half),
+        }
+    }
+
     /// Adds the part of a block that shares a scale: all of it, or one half.
     ///
     /// # Safety
     /// The conditions of [`Tile::add`] hold, the panels have the block `at`, and `part` is below
-    /// [`Rule::parts`].
+    /// `P::RULE.parts`.
     #[inline(always)]
     unsafe fn add_part<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
         s: S,
@@ -137,16 +141,10 @@ impl Scaled {
         let middle = if signed_bytes { 0 } else { P::RULE.middle_code(P::MAX_CODE) };
         let mut dots = [[s.splat_word(0); V]; T];
         for t in 0..T {
-            let whole = s.splat_word(inputs[t].negated_sum);
-            let first_half = s.splat_word(inputs[t].negated_first_half);
-            let negated = match (P::RULE.parts(), part) {
-                (1, _) => whole,
-                (_, 0) => first_half,
-                _ => s.sub_sums(whole, first_half),
-            };
+            let negated = Self::negated_sum::<S, P>(s, inputs[t], part);
             dots[t] = [s.scale_sums(negated, middle.into()); V];
         }
-        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] if < BLOCK_QUADS / P::RULE.parts(), {
+        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] if < BLOCK_QUADS / P::RULE.parts, {
             // SAFETY: the caller vouches for the panels and the block.
             unsafe { add_quad::<S, P, V, T, false>(s, panels, inputs, at, part * BLOCK_QUADS / 2 + quad, &mut dots) };
         });
@@ -154,19 +152,25 @@ impl Scaled {
         let mut scales = [[s.splat(0.0); 2]; V];
         for v in 0..V {
             // SAFETY: as above.
-            scales[v] = unsafe { panels.scales(s, v, at.unit, at.place) };
+            scales[v] = unsafe { panels.scales(s, v, at, part) };
         }
         for t in 0..T {
-            let (input_scale, input_sum) = (s.splat(inputs[t].scale), s.splat(inputs[t].sum));
+            let input_scale = s.splat(inputs[t].scale);
+            let input_sum = match P::RULE.parts {
+                1 => s.splat(inputs[t].sum),
+                _ => {
+                    let negated = s.widen(Self::negated_sum::<S, P>(s, inputs[t], part));
+                    s.mul(s.to_float(negated), s.splat(-inputs[t].scale))
+                }
+            };
             for v in 0..V {
                 let dot = s.to_float(if signed_bytes { dots[t][v] } else { s.widen(dots[t][v]) });
                 // The sums stay in the L1 cache: the dot products need the registers.
                 let address = operands.skip(t, 0, v * S::LANES).sums;
                 // SAFETY: the caller vouches for the sums.
                 unsafe {
-                    let mut sum =
-                        s.mul_add(dot, s.mul(scales[v][part], input_scale), s.load(address));
-                    if P::RULE == Rule::Affine {
+                    let mut sum = s.mul_add(dot, s.mul(scales[v][0], input_scale), s.load(address));
+                    if P::RULE.affine {
                         sum = s.mul_add(scales[v][1], input_sum, sum);
                     }
                     s.store(address, sum);
@@ -258,7 +262,7 @@ impl Grouped {
         for v in 0..V {
             panels.prefetch_header(s, v, at.unit * P::UNIT_BLOCKS + at.place);
             // SAFETY: the caller's duty.
-            scales[v] = unsafe { panels.scales(s, v, at.unit, at.place)[0] };
+            scales[v] = unsafe { panels.scales(s, v, at, 0)[0] };
         }
         scales
     }

@@ -2,6 +2,9 @@
 
 use half::f16;
 
+/// The scale, the sub-scales and the codes of 256 weights.
+pub type SuperBlock<const SUB_SCALES: usize> = (f32, [i8; SUB_SCALES], [u8; 256]);
+
 /// A byte's eight bits, lowest first.
 pub static BITS_OF: [[u8; 8]; 256] = digit_table(2);
 /// A byte's five base-3 digits, lowest first.
@@ -25,7 +28,6 @@ const fn digit_table<const N: usize>(base: u8) -> [[u8; N]; 256] {
 }
 
 /// Splits runs of `N` bytes into fields of `BITS`: field `k` of byte `j` goes to `k * N + j`.
-/// `LEN` fields of `BITS` bits, from runs of `N` bytes.
 #[inline(always)]
 pub fn planes<const BITS: usize, const N: usize, const LEN: usize>(bytes: &[u8]) -> [u8; LEN] {
     let mut fields = [0; LEN];

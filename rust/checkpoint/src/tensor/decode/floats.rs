@@ -3,10 +3,9 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::ggml;
 use crate::tensor::encoding::Encoding;
 
-/// Decodes the types that have no [`citric_formats::Format`].
+/// Decodes the types for which [`Encoding::is_float`] holds.
 pub fn floats(encoding: Encoding, bytes: &[u8], out: &mut [f32]) {
     match encoding {
         Encoding::F32 => convert(bytes, out, f32::from_le_bytes),
@@ -15,7 +14,7 @@ pub fn floats(encoding: Encoding, bytes: &[u8], out: &mut [f32]) {
             Ok(halves) => halves.convert_to_f32_slice(out),
             Err(_) => convert(bytes, out, |pair| f16::from_le_bytes(pair).to_f32()),
         },
-        _ => ggml::floats(encoding, bytes, out),
+        _ => unreachable!("{encoding:?} is decoded through its format"),
     }
 }
 

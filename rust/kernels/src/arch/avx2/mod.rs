@@ -8,7 +8,7 @@ use half::f16;
 
 use super::intrinsics::intrinsics;
 use crate::block::Block;
-use crate::codes::{Bits, TernaryCodes};
+use crate::codes::{TernaryCodes, TwoBitTrits};
 use crate::simd::Simd;
 use dot::Dot;
 
@@ -28,7 +28,7 @@ impl<D: Dot> Avx2<D> {
 
 impl<D: Dot> TernaryCodes for Avx2<D> {
     /// Without a byte permute, taking trit5 apart costs more time than its smaller size saves.
-    type Codes = Bits<2>;
+    type Codes = TwoBitTrits;
 }
 
 impl<D: Dot> Simd for Avx2<D> {
@@ -109,6 +109,10 @@ impl<D: Dot> Simd for Avx2<D> {
         fn add_words(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn to_float(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
 
+        fn look_up(table: &[u8; 16], indices: __m256i) -> __m256i {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            _mm256_shuffle_epi8(table, _mm256_and_si256(indices, _mm256_set1_epi8(15)))
+        }
         fn add_entries(sums: __m256i, tables: &[[u8; 16]; 4], which: usize, indices: __m256i) -> __m256i {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(tables[which].as_ptr().cast()));
             keep_order(_mm256_add_epi8(sums, _mm256_shuffle_epi8(table, indices)))

@@ -103,6 +103,9 @@ impl Simd for Avx512 {
         fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn to_float(x: __m512i) -> __m512 { _mm512_cvtepi32_ps(x) }
 
+        fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
+            _mm512_permutexvar_epi8(indices, _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())))
+        }
         // One load serves four tables. On Zen 4, broadcasting each costs as much as its look-up.
         fn add_entries(sums: __m512i, tables: &[[u8; 16]; 4], which: usize, indices: __m512i) -> __m512i {
             let places = _mm512_or_si512(indices, _mm512_set1_epi8(16 * which as i8));

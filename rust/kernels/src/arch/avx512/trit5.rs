@@ -39,6 +39,7 @@ const FIELDS: [[u8; 64]; 2] = {
     table
 };
 
+#[derive(Clone, Copy, Default)]
 pub struct Trit5;
 
 impl TernaryCodes for Avx512 {
@@ -58,7 +59,7 @@ impl Codes<Avx512> for Trit5 {
     }
 
     #[inline(always)]
-    unsafe fn quad(s: Avx512, unit: *const u8, quad: usize) -> __m512i {
+    unsafe fn quad(self, s: Avx512, unit: *const u8, quad: usize) -> __m512i {
         // SAFETY: `s` proves the instructions, the caller vouches for the unit, and each table is
         // one vector long.
         unsafe {

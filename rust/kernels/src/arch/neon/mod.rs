@@ -7,7 +7,7 @@ use half::f16;
 
 use super::intrinsics::intrinsics;
 use crate::block::Block;
-use crate::codes::{Bits, TernaryCodes};
+use crate::codes::{TernaryCodes, TwoBitTrits};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ impl Neon {
 }
 
 impl TernaryCodes for Neon {
-    type Codes = Bits<2>;
+    type Codes = TwoBitTrits;
 }
 
 impl Simd for Neon {
@@ -96,6 +96,10 @@ impl Simd for Neon {
         fn add_words(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { vaddq_u32(a, b) }
         fn to_float(x: uint32x4_t) -> float32x4_t { vcvtq_f32_s32(vreinterpretq_s32_u32(x)) }
 
+        fn look_up(table: &[u8; 16], indices: uint32x4_t) -> uint32x4_t {
+            let indices = vandq_u8(vreinterpretq_u8_u32(indices), vdupq_n_u8(15));
+            vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), indices))
+        }
         fn add_entries(sums: uint32x4_t, tables: &[[u8; 16]; 4], which: usize, indices: uint32x4_t) -> uint32x4_t {
             let entries = vqtbl1q_u8(vld1q_u8(tables[which].as_ptr()), vreinterpretq_u8_u32(indices));
             vreinterpretq_u32_u8(vaddq_u8(vreinterpretq_u8_u32(sums), entries))

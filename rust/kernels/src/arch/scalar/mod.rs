@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use crate::codes::{Bits, TernaryCodes};
+use crate::codes::{TernaryCodes, TwoBitTrits};
 use crate::simd::Simd;
 
 const LANES: usize = 4;
@@ -45,7 +45,7 @@ macro_rules! accessors {
 }
 
 impl TernaryCodes for Scalar {
-    type Codes = Bits<2>;
+    type Codes = TwoBitTrits;
 }
 
 impl Simd for Scalar {
@@ -128,10 +128,14 @@ impl Simd for Scalar {
     }
 
     #[inline]
+    fn look_up(self, table: &[u8; 16], indices: W) -> W {
+        let entries = |word: u32| word.to_le_bytes().map(|index| table[usize::from(index % 16)]);
+        indices.map(|word| u32::from_le_bytes(entries(word)))
+    }
+
+    #[inline]
     fn add_entries(self, sums: W, tables: &[[u8; 16]; 4], which: usize, indices: W) -> W {
-        let entries =
-            |word: u32| word.to_le_bytes().map(|index| tables[which][usize::from(index % 16)]);
-        self.add_words(sums, indices.map(|word| u32::from_le_bytes(entries(word))))
+        self.add_words(sums, self.look_up(&tables[which], indices))
     }
 
     #[inline]
