@@ -21,12 +21,13 @@ def decode(vocab, ids):
     return "".join(map(Detokenizer(vocab).push, ids))
 
 
-def scripted_vocabulary(kinds):
+def scripted_vocabulary(kinds, name="Tiny"):
     """The scripted model's, and then these pairs of a spelling and a type."""
     tokens = [*scripted.TOKENS, *(token for token, _ in kinds)]
     usual = [CONTROL if token in scripted.CONTROL else NORMAL for token in scripted.TOKENS]
     return gguf_vocab.from_metadata(
         {
+            "general.name": name,
             "tokenizer.ggml.model": "llama",
             "tokenizer.ggml.add_space_prefix": False,
             "tokenizer.ggml.tokens": tokens,
@@ -84,6 +85,12 @@ def test_the_tool_marks_of_gemma_4_are_control_tokens(vocabulary, shared):
         vocab, [tool], several=False, answer=None
     )
     assert all(f"<[{id_}]>" in grammar for id_ in ids[:3])
+
+
+@pytest.mark.parametrize(("name", "text"), [("Phi3", "a"), ("Phi 4 Mini Instruct", "\na")])
+def test_only_phi_3s_control_tokens_swallow_white_space(name, text):
+    vocab = scripted_vocabulary([("<|user|>", CONTROL)], name)
+    assert decode(vocab, vocab.encode("<|user|>\na", False)) == text
 
 
 def test_two_ids_of_one_spelling_both_decode():

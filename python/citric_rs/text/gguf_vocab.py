@@ -1,5 +1,6 @@
 """Builds a tokenizer from the vocabulary inside a GGUF file."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,8 @@ _LANDMARKS = {
     "qwen2": {151643: "<|endoftext|>", 151644: "<|im_start|>"},
     "smollm": {1: "<|im_start|>", 3: "<repo_name>", 16: "<empty_output>"},
 }
+
+_PHI3 = re.compile("phi-?3", re.IGNORECASE)
 
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -70,9 +73,16 @@ def _build(
     else:
         raise ModelError(f"tokenizer.ggml.model is {model!r}; only llama, gpt2 and gemma4 are read")
 
+    # Phi-3's tokens swallow the white space after them, which only the model's name tells.
+    is_phi3 = _PHI3.search(str(metadata.get("general.name"))) is not None
     backend.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kinds[id_] != Kind.USER_DEFINED)
+            AddedToken(
+                token,
+                normalized=False,
+                special=kinds[id_] != Kind.USER_DEFINED,
+                rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for token, id_ in added.items()
         ]
     )
