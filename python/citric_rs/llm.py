@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from citric_rs import _core
+from citric_rs.chat import channels
 from citric_rs.chat.calls.form import CallForm
 from citric_rs.chat.format import ChatFormat
 from citric_rs.errors import CitricError, RequestError
 from citric_rs.outputs import Chunk, Completion, Info
 from citric_rs.params import Keywords, Params
-from citric_rs.replies.parser import ReplyParser
+from citric_rs.replies.channel_parser import ChannelParser
+from citric_rs.replies.parser import Parser, ReplyParser
 from citric_rs.replies.reply import Reply
 from citric_rs.support.converters import integer
 from citric_rs.text.constraints import Compiled, Compiler, schema_source
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text to continue, token ids to continue with nothing added, or chat messages to answer."""
+
+# Enough of a prompt's end to hold whatever it has opened for the reply.
+_PROMPT_END_TOKENS = 24
 
 
 class LLM:
@@ -49,7 +54,10 @@ class LLM:
         self.engine = engine
         self.info = Info(**engine.info())
         self._chat_format = ChatFormat.of(chat_template, tokenizer, tool_template)
-        self.stop_tokens = tuple(stop_tokens)
+        # The token that ends Phi's turn ends only one message of a reply in channels.
+        has_channels = self._chat_format.has_channels
+        message_end = tokenizer.token_id(channels.END) if tokenizer and has_channels else None
+        self.stop_tokens = tuple(id_ for id_ in stop_tokens if id_ != message_end)
         self.is_chat_model = chat_template is not None and not is_base_model
         """False for a model that continues text, even if it borrows a template for messages."""
         self.recommended_sampling = dict(recommended_sampling or {})
@@ -101,14 +109,13 @@ class LLM:
         if params.callable_tools:
             if not _is_chat(prompt):
                 raise RequestError("tools needs chat messages as the prompt")
-            variables["tools"] = params.tools
-            form = self._chat_format.with_tools().need_call_form()
+            form = self._chat_format.with_tools().need_call_form(self.info.architecture)
+            variables["tools"] = [form.shown(tool) for tool in params.tools or ()]
         ids = like.prompt_ids if like else self.prompt_ids(prompt, variables, limited=True)
         tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
         constraint = like.constraint if like else self._grammar(params, form)
-        if constraint and not like and _is_chat(prompt) and self._opens_thinking(ids):
-            # A constrained reply starts with its answer, which must not stand inside the thinking.
-            ids = self.prompt_ids(prompt, variables | {"enable_thinking": False}, limited=True)
+        if constraint and not like and _is_chat(prompt):
+            ids = self._ids_before_answer(prompt, variables, ids, has_tools=form is not None)
         parser, markers = (
             self._parser(ids, params, form, may_think=constraint is None)
             if _is_chat(prompt)
@@ -222,22 +229,40 @@ class LLM:
 
     def _parser(
         self, ids: Sequence[int], params: Params, form: CallForm | None, *, may_think: bool
-    ) -> tuple[ReplyParser | None, set[int]]:
+    ) -> tuple[Parser | None, set[int]]:
         """What finds the thinking and calls in a chat reply, and the control tokens it must see."""
+        functions = (tool["function"] for tool in params.callable_tools)
+        tools = {it["name"]: it.get("parameters") or {} for it in functions}
+        if self._chat_format.has_channels:
+            return ChannelParser(self._end_of(ids), tools), self._control_ids(channels.MARKERS)
         thinking = self._chat_format.thinking if may_think else None
         if thinking is None and form is None:
             return None, set()
-        markers = [form.opener, form.closer, *form.inner_markers] if form else []
-        markers += thinking.markers if thinking else ()
-        functions = (tool["function"] for tool in params.callable_tools)
-        tools = {it["name"]: it.get("parameters") or {} for it in functions}
-        parser = ReplyParser(thinking, may_think and self._opens_thinking(ids), form, tools)
-        return parser, self._control_ids(markers)
+        of_calls = (form.opener, form.closer, *form.inner_markers) if form else ()
+        of_thinking = (thinking.opener, thinking.closer) if thinking else ()
+        control = [it for it in of_thinking if self.tokenizer.control_id(it) is not None]
+        is_thinking = thinking is not None and thinking.is_open_after(self._end_of(ids))
+        parser = ReplyParser(thinking, is_thinking, form, tools, control)
+        return parser, self._control_ids([*of_calls, *control])
 
-    def _opens_thinking(self, ids: Sequence[int]) -> bool:
-        thinking = self._chat_format.thinking
-        tail = self.detokenize(ids[-12:], False).rstrip()
-        return thinking is not None and tail.endswith(thinking.opener)
+    def _ids_before_answer(
+        self, chat: Prompt, variables: dict[str, Any], ids: Sequence[int], *, has_tools: bool
+    ) -> Sequence[int]:
+        """A constrained reply starts with its answer, so the prompt must lead straight up to it."""
+        thinking, lead = self._chat_format.thinking, ""
+        if self._chat_format.has_channels:
+            # With tools, the grammar chooses the channel.
+            if not has_tools and not self._end_of(ids).endswith(channels.MESSAGE):
+                lead = channels.FINAL_HEADER
+        elif thinking and thinking.is_open_after(self._end_of(ids)):
+            ids = self.prompt_ids(chat, variables | {"enable_thinking": False}, limited=True)
+            if thinking.is_open_after(self._end_of(ids)):
+                lead = thinking.closer
+        return [*ids, *self.tokenizer.encode(lead, add_special_tokens=False)] if lead else ids
+
+    def _end_of(self, ids: Sequence[int]) -> str:
+        pieces = map(self.tokenizer.piece, ids[-_PROMPT_END_TOKENS:])
+        return b"".join(pieces).decode(errors="replace")
 
     def _control_ids(self, spellings: Iterable[str | None]) -> set[int]:
         ids = (self.tokenizer.control_id(spelling) for spelling in spellings if spelling)

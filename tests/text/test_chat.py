@@ -50,7 +50,8 @@ def reference():
 
 @pytest.fixture(scope="module")
 def published(shared):
-    return {file.stem: file.read_text() for file in shared.glob("data/chat-templates/*.jinja")}
+    files = shared.glob("data/chat-templates/**/*.jinja")
+    return {file.stem: file.read_text("utf-8") for file in files}
 
 
 def render(template, messages, **variables):
@@ -63,7 +64,7 @@ def render(template, messages, **variables):
     ids=lambda variables: next(iter(variables), "plain"),
 )
 def test_published_templates_render_as_in_transformers(published, reference, variables):
-    assert len(published) == 12
+    assert len(published) == 22
     for name, template in published.items():
         for messages in CONVERSATIONS:
             try:

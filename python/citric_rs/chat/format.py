@@ -6,11 +6,16 @@ import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from citric_rs.chat import channels
 from citric_rs.chat.calls.form import CallForm
 from citric_rs.chat.calls.gemma4 import Gemma4
+from citric_rs.chat.calls.gpt_oss import GptOss
+from citric_rs.chat.calls.lfm2 import Lfm2
 from citric_rs.chat.calls.llama3 import Llama3
+from citric_rs.chat.calls.minicpm5 import MiniCpm5
+from citric_rs.chat.calls.ministral3 import Ministral3
 from citric_rs.chat.calls.qwen import Qwen
-from citric_rs.chat.calls.xml import Xml
+from citric_rs.chat.calls.xml import Lfm3, Xml
 from citric_rs.errors import RequestError
 
 if TYPE_CHECKING:
@@ -23,25 +28,38 @@ class Thinking:
 
     opener: str
     closer: str
+    label: str = ""
+    """Plain text that follows the opener, and is no part of the reasoning."""
+    ends_at_call: bool = False
+    """Whether a call may follow without the closer."""
 
     @property
-    def markers(self) -> tuple[str, str]:
-        """The parts that may be control tokens. Plain text can follow one in the opener."""
-        return self.opener.partition(">")[0] + ">", self.closer
+    def opening(self) -> str:
+        return self.opener + self.label
+
+    def is_open_after(self, text: str) -> bool:
+        return text.rstrip().endswith(self.opening)
 
 
 # In both tables, the first that fits a model is taken.
 THINKING = (
-    Thinking("<think>", "</think>"),  # Qwen
-    Thinking("<|channel>thought", "<channel|>"),  # Gemma 4
+    Thinking("<think>", "</think>"),  # Qwen, LFM, MiniCPM5
+    Thinking("<|channel>", "<channel|>", label="thought"),  # Gemma 4
+    Thinking("[THINK]", "[/THINK]", ends_at_call=True),  # Ministral 3
 )
-CALL_FORMS = (Gemma4(), Qwen(), Xml(), Llama3())
+CALL_FORMS = (Gemma4(), Qwen(), Lfm3(), Xml(), Llama3(), Lfm2(), GptOss(), Ministral3(), MiniCpm5())
+
+# Families whose form of call no published source confirms, by their architecture or by a piece of
+# their template. One whose template does teach a form above gets that.
+_UNCONFIRMED_BY_ARCHITECTURE = {"maple": "Maple"}
+_UNCONFIRMED_BY_TEMPLATE = {"<|/tool|>": "Phi-4-mini", "Reasoning Mode: ": "SmolLM3"}
 
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 """Where a message may hold its reasoning. `Completion` uses the first and the server the second."""
 
 # Mistral's templates refuse a call whose id has any other length.
 _CALL_ID_LENGTH = re.compile(r"id\s*\|\s*length\s*!=\s*(9)")
+_THINKING_PART = re.compile(r"""type['"]?\]?\s*==\s*['"]thinking['"]""")
 
 
 @dataclass(frozen=True)
@@ -49,9 +67,13 @@ class ChatFormat:
     template: str | None
     """Jinja source. None for a model that only continues text."""
     thinking: Thinking | None
+    has_channels: bool
+    """Whether a reply is a run of messages, each in a channel. Then `thinking` does not apply."""
     call_form: CallForm | None
     reasoning_keys: tuple[str, ...]
     """The keys under which the template looks for an earlier message's reasoning."""
+    has_thinking_parts: bool
+    """Whether it looks for that among the parts of the message's content."""
     call_id_length: int | None
     """The one length that the template allows for the id of a call, if it insists on one."""
     tool_format: ChatFormat | None
@@ -63,14 +85,16 @@ class ChatFormat:
     ) -> ChatFormat:
         """Recognises the format by what the template and the vocabulary hold."""
         source, vocabulary = template or "", tokenizer or ()
-        known = (it for it in THINKING if it.closer in source or it.closer in vocabulary)
+        known = (it for place in (source, vocabulary) for it in THINKING if it.closer in place)
         thinking = next(known, None)
         id_length = _CALL_ID_LENGTH.search(source)
         return cls(
             template=template,
             thinking=thinking,
+            has_channels=channels.CHANNEL in source and channels.MESSAGE in source,
             call_form=next((it for it in CALL_FORMS if it.is_taught_by(source)), None),
-            reasoning_keys=tuple(key for key in REASONING_KEYS if key in source),
+            reasoning_keys=tuple(key for key in REASONING_KEYS if re.search(rf"\b{key}\b", source)),
+            has_thinking_parts=bool(_THINKING_PART.search(source)),
             call_id_length=int(id_length[1]) if id_length else None,
             tool_format=(
                 replace(cls.of(tool_template, tokenizer), thinking=thinking)
@@ -87,11 +111,15 @@ class ChatFormat:
         """Whether a turn with a call can hold nothing else: no text, and no second call."""
         return self.call_form is not None and self.call_form.separator is None
 
-    def need_call_form(self) -> CallForm:
-        if self.call_form is None:
-            *others, last = (form.family for form in CALL_FORMS)
-            raise RequestError(
-                f"tools need a chat template that writes calls as {', '.join(others)} or {last} "
-                "does, and this model's does not; choose such a model, or use json_schema"
-            )
-        return self.call_form
+    def need_call_form(self, architecture: str) -> CallForm:
+        if self.call_form is not None:
+            return self.call_form
+        *others, last = (form.family for form in CALL_FORMS)
+        need = f"tools need a chat template that writes calls as {', '.join(others)} or {last} does"
+        source = self.template or ""
+        marked = (name for piece, name in _UNCONFIRMED_BY_TEMPLATE.items() if piece in source)
+        if family := next(marked, _UNCONFIRMED_BY_ARCHITECTURE.get(architecture)):
+            fault = f"{family}'s form of call is not supported"
+        else:
+            fault = "this model's does not"
+        raise RequestError(f"{need}, and {fault}; choose such a model, or use json_schema")

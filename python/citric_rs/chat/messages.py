@@ -8,6 +8,7 @@ from dataclasses import asdict
 from itertools import takewhile
 from typing import Any
 
+from citric_rs.chat.calls.lfm2 import Lfm2
 from citric_rs.chat.format import REASONING_KEYS, ChatFormat
 from citric_rs.errors import RequestError
 from citric_rs.outputs import Completion
@@ -29,11 +30,43 @@ def for_template(chat_format: ChatFormat, messages: Sequence[Any]) -> list[Messa
         )
     chat = [_checked(index, message) for index, message in enumerate(messages)]
     for message in chat:
-        if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
-            message |= {key: message.get(key) or reasoning for key in chat_format.reasoning_keys}
+        _place_reasoning(chat_format, message)
     if chat_format.call_id_length:
         _resize_ids(chat, chat_format.call_id_length)
     return list(_one_call_a_turn(chat)) if chat_format.has_one_call_a_turn else chat
+
+
+def write_into_content(chat_format: ChatFormat, chat: Sequence[Message]) -> None:
+    """LFM's earlier templates read only `content`, and expect a reply there as it was written.
+
+    This adds control tokens, so `chat` must have been escaped already.
+    """
+    form, thinking, source = chat_format.call_form, chat_format.thinking, chat_format.template or ""
+    if not isinstance(form, Lfm2) or "tool_calls" in source:
+        return
+    for message in chat:
+        if (reasoning := _reasoning(message)) and thinking and thinking.closer in source:
+            message["content"] = thinking.opening + reasoning + thinking.closer + message["content"]
+        if calls := message.get("tool_calls"):
+            message["content"] += form.write([call["function"] for call in calls])
+
+
+def _reasoning(message: Message) -> str:
+    found = (message.get(key) for key in REASONING_KEYS if message["role"] == "assistant")
+    return next((it for it in found if it and isinstance(it, str)), "")
+
+
+def _place_reasoning(chat_format: ChatFormat, message: Message) -> None:
+    """Puts it where the template looks for it."""
+    reasoning, text = _reasoning(message), message["content"]
+    if chat_format.has_channels and "tool_calls" in message:
+        # gpt-oss's template has one place for whatever comes before a call.
+        message |= {"thinking": "\n\n".join(filter(None, (reasoning, text))), "content": ""}
+    elif reasoning and chat_format.has_thinking_parts:
+        thought = {"type": "thinking", "thinking": reasoning}
+        message["content"] = [thought, {"type": "text", "text": text}]
+    elif reasoning:
+        message |= {key: message.get(key) or reasoning for key in chat_format.reasoning_keys}
 
 
 def _checked(index: int, message: Any) -> Message:
@@ -108,7 +141,7 @@ def _one_call_a_turn(chat: Sequence[Message]) -> Iterator[Message]:
         if not (calls := message.pop("tool_calls", None)):
             yield message
             continue
-        if message["content"].strip():
+        if str(message["content"]).strip():
             yield message
         later = (chat[at] for at in range(index, len(chat)))
         results = list(takewhile(lambda it: it["role"] in ("tool", "ipython"), later))
@@ -116,6 +149,7 @@ def _one_call_a_turn(chat: Sequence[Message]) -> Iterator[Message]:
         for call, its_results in zip(calls, _by_call(calls, results), strict=True):
             yield message | {"content": "", "tool_calls": [call]}
             yield from its_results
+            message = {key: it for key, it in message.items() if key not in REASONING_KEYS}
 
 
 def _by_call(calls: Sequence[Message], results: Sequence[Message]) -> list[list[Message]]:

@@ -9,10 +9,10 @@ import jinja2
 
 from citric_rs.chat import sandbox
 from citric_rs.chat.format import ChatFormat
-from citric_rs.chat.messages import for_template
+from citric_rs.chat.messages import for_template, write_into_content
 from citric_rs.errors import ModelError, RequestError
 from citric_rs.support import json_values
-from citric_rs.text.tokenizer import Tokenizer
+from citric_rs.text.tokenizer import Tokenizer, restore_escapes
 
 MOST_VALUES = 200_000
 
@@ -39,11 +39,12 @@ def encode_chat(
     given = {"messages": for_template(chat_format, messages), **(variables or {})}
     _check_size(given)
     given = tokenizer.named_tokens | _plain(given, tokenizer.escape)
+    write_into_content(chat_format, given["messages"])
     if now is not None:
         given["strftime_now"] = lambda format: now.strftime(format)
     text = render_chat(template, given)
     _check_roles(template, given, text)
-    return tokenizer.encode_prompt(text)
+    return tokenizer.encode_prompt(restore_escapes(text))
 
 
 def render_chat(template: str, variables: Mapping[str, Any]) -> str:

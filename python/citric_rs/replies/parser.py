@@ -1,9 +1,10 @@
 """Sorts a chat reply's text, as it grows, into thinking, answer and calls to tools."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Protocol
 
 from citric_rs.chat.calls.form import CallForm
 from citric_rs.chat.calls.reader import Call
@@ -23,6 +24,11 @@ class Parsed:
     calls: list[Call] = field(default_factory=list)
 
 
+class Parser(Protocol):
+    def push(self, text: str, *, last: bool = False) -> Parsed:
+        """Takes the text of one more token."""
+
+
 class ReplyParser:
     """Text that may yet turn out to be a marker, or white space beside one, is held back.
 
@@ -35,41 +41,56 @@ class ReplyParser:
         is_thinking: bool,
         form: CallForm | None,
         tools: Mapping[str, Schema],
+        control: Collection[str] = (),
     ) -> None:
-        """`is_thinking` says that the prompt has opened the thinking already."""
+        """`is_thinking` says that the prompt has opened the thinking already.
+
+        `control` are those markers of the thinking that are control tokens. Out of place, they
+        leave no text, like any other control token.
+        """
         self._thinking, self._form, self._tools = thinking, form, tools
+        self._control = control
         self._unmarked_starts = form.unmarked_starts(tools) if form else []
         self._held = ""
-        self._searched = 0
-        """How much of an open call is known to hold no closer that ends it."""
+        self._tried = 0
+        """How many closers are known not to end the open call."""
         self._skips_space = is_thinking
         self._ended = False
         self._parsed = Parsed()
         self._state: Callable[[], bool] = self._think if is_thinking else self._start
 
     def push(self, text: str, *, last: bool = False) -> Parsed:
-        self._held += text
+        if text not in self._control or self._is_in_place(text):
+            self._held += text
         self._ended, self._parsed = last, Parsed()
         while self._state():
             pass
         return self._parsed
 
+    def _is_in_place(self, marker: str) -> bool:
+        assert self._thinking is not None
+        state = self._start if marker == self._thinking.opener else self._think
+        return self._state == state
+
     # Each state takes what it can of the held text, and says whether it has moved to another state.
 
     def _start(self) -> bool:
         start = self._held.lstrip()
-        if self._thinking and start.startswith(self._thinking.opener):
-            return self._pass_marker(self._think, start.removeprefix(self._thinking.opener))
-        if self._thinking and self._thinking.opener.startswith(start) and not self._ended:
+        if self._thinking and start.startswith(self._thinking.opening):
+            return self._pass_marker(self._think, start.removeprefix(self._thinking.opening))
+        if self._thinking and self._thinking.opening.startswith(start) and not self._ended:
             return False
         self._state = self._begin_answer
         return True
 
     def _think(self) -> bool:
         assert self._thinking is not None
-        reasoning, rest = self._until(self._thinking.closer)
+        closer = self._thinking.closer
+        call = self._form.opener if self._form and self._thinking.ends_at_call else None
+        reasoning, is_over = self._until(closer, call)
         self._parsed.reasoning += reasoning
-        return rest is not None and self._pass_marker(self._begin_answer, rest)
+        rest = self._held.lstrip().removeprefix(closer)
+        return is_over and self._pass_marker(self._begin_answer, rest)
 
     def _begin_answer(self) -> bool:
         start = "".join(self._held.split())
@@ -82,32 +103,34 @@ class ReplyParser:
         return True
 
     def _answer(self) -> bool:
-        text, rest = self._until(self._form.opener if self._form else None)
+        text, is_over = self._until(self._form.opener if self._form else None)
         self._parsed.text += text
-        if rest is not None:
-            self._state, self._searched = self._call, 0
-        return rest is not None
+        if is_over:
+            self._state, self._tried = self._call, 0
+        return is_over
 
     def _call(self) -> bool:
         """The held text is white space, the opener, and what has come since."""
-        assert self._form and self._form.opener and self._form.closer
-        body, closer = self._held.lstrip().removeprefix(self._form.opener), self._form.closer
+        form = self._form
+        assert form and form.opener
+        body = self._held.lstrip().removeprefix(form.opener)
+        ending = re.escape(form.closer) if form.closer else f"(?={re.escape(form.opener)})"
         # An argument may spell the closer, so each one is tried.
-        for end in islice(re.finditer(re.escape(closer), body), _MOST_CLOSERS_TRIED):
-            is_new = end.end() > self._searched
-            if is_new and (calls := self._form.read(body[: end.start()], self._tools)):
+        ends = list(islice(re.finditer(ending, body), _MOST_CLOSERS_TRIED))
+        for end in ends[self._tried :]:
+            if calls := form.read(body[: end.start()], self._tools):
                 self._parsed.calls += calls
                 return self._pass_marker(self._answer, body[end.end() :])
-        self._searched = len(body)
+        self._tried = len(ends)
         if not self._ended:
             return False
-        if calls := self._form.read(body, self._tools):
+        if not form.needs_closer and (calls := form.read(body, self._tools)):
             self._parsed.calls += calls
             return self._pass_marker(self._answer, "")
         # The calls after one that cannot be read still count.
-        unread, closed, self._held = self._held.partition(closer)
-        self._parsed.text += unread + closed
-        self._state, self._skips_space = self._answer, False
+        rest = body[ends[0].end() :] if ends else ""
+        self._parsed.text += self._held.removesuffix(rest)
+        self._state, self._held, self._skips_space = self._answer, rest, False
         return True
 
     def _unmarked_calls(self) -> bool:
@@ -126,15 +149,16 @@ class ReplyParser:
         self._state, self._held, self._skips_space = state, held, True
         return True
 
-    def _until(self, marker: str | None) -> tuple[str, str | None]:
-        """Takes the text that surely precedes `marker`. Also gives what follows, if it has come."""
+    def _until(self, *wanted: str | None) -> tuple[str, bool]:
+        """Takes the text that surely precedes the first marker, and says whether that has come."""
         held = self._held.lstrip() if self._skips_space else self._held
-        end, rest = len(held), None
-        if marker and (start := held.find(marker)) >= 0:
-            end, rest = len(held[:start].rstrip()), held[start + len(marker) :]
-        elif marker and not self._ended:
-            starts = range(max(len(held) - len(marker), 0), len(held) + 1)
-            end = len(held[: next(i for i in starts if marker.startswith(held[i:]))].rstrip())
+        markers, end = [it for it in wanted if it], len(held)
+        if found := [start for marker in markers if (start := held.find(marker)) >= 0]:
+            end = len(held[: min(found)].rstrip())
+        elif markers and not self._ended:
+            starts = range(max(len(held) - max(map(len, markers)), 0), len(held) + 1)
+            start = next(at for at in starts if any(it.startswith(held[at:]) for it in markers))
+            end = len(held[:start].rstrip())
         self._held = held[end:]
         self._skips_space &= end == 0
-        return held[:end], rest
+        return held[:end], bool(found)

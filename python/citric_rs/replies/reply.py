@@ -12,7 +12,7 @@ from citric_rs.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
     from citric_rs.params import Params
-    from citric_rs.replies.parser import ReplyParser
+    from citric_rs.replies.parser import Parser
     from citric_rs.text.constraints import Compiled
 
 
@@ -29,7 +29,7 @@ class Reply:
         prompt_ids: Sequence[int],
         params: "Params",
         detokenizer: Detokenizer | None,
-        parser: "ReplyParser | None",
+        parser: "Parser | None",
         constraint: "Compiled | None" = None,
     ) -> None:
         self.prompt_ids = prompt_ids

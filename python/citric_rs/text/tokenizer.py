@@ -228,6 +228,11 @@ class Tokenizer:
         )
 
 
+def restore_escapes(text: str) -> str:
+    """A template that prints a list or a dict spells out the marks of `Tokenizer.escape` in it."""
+    return text.replace(ascii(_BREAK)[1:-1], _BREAK)
+
+
 def _check_text(text: str) -> None:
     if not isinstance(text, str):
         raise RequestError(f"only a str can be tokenized, not {type(text).__name__}")

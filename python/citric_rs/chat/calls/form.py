@@ -25,12 +25,19 @@ class CallForm(ABC):
     opener: str | None = None
     """Without one, calls take up a whole reply."""
     closer: str | None = None
+    """Without one, a call ends where the next begins."""
+    needs_closer = False
+    """Whether a call that lacks its closer may have been cut short, however whole it looks."""
     inner_markers: tuple[str, ...] = ()
     """Further control tokens that belong to a call."""
     end_markers: tuple[str, ...] = ()
     """Control tokens with which the model hands over to the tool."""
     separator: str | None = None
     """What stands between two enforced calls, if the template can show more than one."""
+
+    def shown(self, tool: Schema) -> Schema:
+        """A tool as the template wants it."""
+        return tool
 
     def unmarked_starts(self, tools: Collection[str]) -> list[str]:
         """How a reply begins, white space aside, if it is all calls and has no opener."""
@@ -51,6 +58,14 @@ class CallForm(ABC):
     def rule(self, lark: Lark, name: str, parameters: Schema) -> str:
         """The grammar of one call to the tool `name`."""
 
+    def around_calls(self, lark: Lark, calls: str) -> str:
+        """The grammar of a reply, given that of all its calls."""
+        return calls
+
+    def around_answer(self, lark: Lark, answer: str) -> str:
+        """The grammar of a reply, given that of its answer."""
+        return answer
+
     def grammar(
         self,
         tokenizer: Tokenizer,
@@ -70,4 +85,7 @@ class CallForm(ABC):
         start = call = lark.rule(" | ".join(map(lark.rule, calls)))
         if several and self.separator is not None:
             start += f" ({literal(self.separator) if self.separator else ''} {call})*"
-        return lark.source(start if answer is None else f"{start} | {lark.json(answer)}")
+        start = self.around_calls(lark, start)
+        if answer is not None:
+            start += f" | {self.around_answer(lark, lark.json(answer))}"
+        return lark.source(start)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from citric_rs.chat.calls.form import CallForm
-from citric_rs.chat.calls.lark import NOTES, Lark, literal
+from citric_rs.chat.calls.lark import MOST_LISTED, NOTES, Lark, listed, literal
 from citric_rs.support.converters import Schema
 
 
@@ -17,9 +17,6 @@ class Gemma4(CallForm):
     opener, closer, separator = "<|tool_call>", "<tool_call|>", ""
     inner_markers, end_markers = (QUOTE,), ("<|tool_response>",)
 
-    _MOST_KEYS = 200
-    """The rule for an object grows as the square of its optional keys."""
-
     def is_taught_by(self, template: str) -> bool:
         return self.opener in template
 
@@ -30,12 +27,10 @@ class Gemma4(CallForm):
 
     def _value(self, lark: Lark, schema: Any, root: Schema) -> str:
         """Plain schemas get the model's own notation. JSON serves for all the others."""
-        if not isinstance(schema, Mapping):
-            return lark.json({"allOf": [schema]})
+        if not isinstance(schema, Mapping) or lark.tokenizer.control_id(self.QUOTE) is None:
+            return lark.json_within(schema, root)
         quote, keys = lark.marker(self.QUOTE), schema.keys() - NOTES - {"type"}
         match schema:
-            case _ if lark.tokenizer.control_id(self.QUOTE) is None:
-                pass
             case {"type": "string"} if not keys:
                 return lark.rule(rf"{quote} /(.|\n)+/? {quote}")
             case {"type": "string", "enum": [*words]} if (
@@ -47,7 +42,7 @@ class Gemma4(CallForm):
                 return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
             case {"type": "object", "properties": {**properties}} if (
                 keys <= {"properties", "required", "additionalProperties", "$defs"}
-                and len(properties) <= self._MOST_KEYS
+                and len(properties) <= MOST_LISTED
                 and isinstance(required := schema.get("required", []), list)
                 and all(isinstance(key, str) and key in properties for key in required)
                 and all(re.fullmatch(r"[\w-]+", str(key)) for key in properties)
@@ -57,16 +52,5 @@ class Gemma4(CallForm):
                     in required
                     for key, value in sorted(properties.items(), key=lambda item: str(item[0]))
                 }
-                return lark.rule(f'"{{" {_listed(pairs)} "}}"')
+                return lark.rule(f'"{{" {listed(pairs, ",")} "}}"')
         return lark.json_within(schema, root)
-
-
-def _listed(rules: Mapping[str, bool]) -> str:
-    """The rules in order with commas between, each left out at will unless it is required."""
-    later = [f'("," {rule}){"" if required else "?"}' for rule, required in rules.items()]
-    starts = []
-    for index, (rule, required) in enumerate(rules.items()):
-        starts.append(" ".join([rule, *later[index + 1 :]]))
-        if required:
-            return f"({' | '.join(starts)})"
-    return f"({' | '.join(starts)})?" if starts else ""

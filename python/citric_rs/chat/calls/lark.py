@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from citric_rs.support.converters import Schema
 from citric_rs.text.constraints import check_grammar_length, schema_source
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
 
 NOTES = frozenset(("description", "title", "default", "examples"))
 """The keywords of a schema that constrain nothing."""
+
+MOST_LISTED = 200
+"""For `listed`, whose result grows as the square of the optional rules."""
 
 
 class Lark:
@@ -36,8 +40,10 @@ class Lark:
         check_grammar_length(self._read)
         return self.rule(f"%json {source}")
 
-    def json_within(self, schema: Schema, root: Schema) -> str:
-        """For a part of `root`, which may refer to its definitions."""
+    def json_within(self, schema: Any, root: Schema) -> str:
+        """For a part of `root`, which may refer to its definitions, or be a bare boolean."""
+        if not isinstance(schema, Mapping):
+            schema = {"allOf": [schema]}
         needed = ("$defs", "definitions") if "$ref" in repr(schema) else ()
         return self.json({key: root[key] for key in needed if key in root} | dict(schema))
 
@@ -52,3 +58,14 @@ class Lark:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def listed(rules: Mapping[str, bool], comma: str) -> str:
+    """The rules in order with commas between, each left out at will unless it is required."""
+    later = [f"({literal(comma)} {rule}){'' if needed else '?'}" for rule, needed in rules.items()]
+    starts = []
+    for index, (rule, required) in enumerate(rules.items()):
+        starts.append(" ".join([rule, *later[index + 1 :]]))
+        if required:
+            return f"({' | '.join(starts)})"
+    return f"({' | '.join(starts)})?" if starts else ""

@@ -24,7 +24,7 @@ _PIECE = re.compile(
     r"""
     <\|"\|>(?P<unescaped>.*?)<\|"\|>                                # Gemma 4's string
     | (?P<quoted>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
-    | (?<=[(,])\s*(?P<keyword>\w+)\s*=                              # Python's keyword argument
+    | (?<=[(,])\s*(?P<keyword>[\w.-]+)\s*=                          # Python's keyword argument
     | (?<=[{,])\s*(?P<key>[^\s{}\[\],:="'<][^{}\[\],:="<]*)(?=:)    # A key without quotes
     | \b(?:True|False|None)\b | [()] | ,(?=\s*[}\])])
     """,
@@ -57,6 +57,14 @@ def read_calls(text: str, tools: Collection[str]) -> list[Call]:
     except (ValueError, RecursionError):
         return []
     return calls
+
+
+def read_named_call(name: str, arguments: str) -> list[Call]:
+    """As `read_calls`, where markers have set the name apart from the text of the arguments."""
+    try:
+        return [sendable((name, _arguments(read_value(arguments))))] if name else []
+    except (ValueError, RecursionError):
+        return []
 
 
 def sendable(call: Call) -> Call:
