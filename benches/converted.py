@@ -7,6 +7,7 @@ import importlib
 import json
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,9 @@ import tables
 from peers import output_of
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-tiny_models = importlib.import_module("tiny_models")
+tiny_models, tiny_configs, tiny_experts = (
+    importlib.import_module(f"tiny_{name}") for name in ("models", "configs", "experts")
+)
 
 EXISTING = click.Path(exists=True, resolve_path=True, path_type=Path)
 IDS = tiny_models.tokens(70)
@@ -32,14 +35,15 @@ GELU_TOLERANCE = 2e-3
 CONVERT = f"""
 import runpy, sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
-from conversion import gemma, llama, qwen
+from conversion import base, gemma, gpt_oss, lfm2, lfm3, llama, maple, minicpm, mistral3, phi, qwen
 def set_vocab(self):
     self.gguf_writer.add_tokenizer_model("none")
     self.gguf_writer.add_vocab_size({tiny_models.VOCAB})
-qwens = qwen.Qwen2Model, qwen.Qwen3Model, qwen.Qwen3_5TextModel
-for model in (llama.LlamaModel, gemma.Gemma3Model, gemma.Gemma4Model, *qwens):
+def replace_in(model):
     model.set_vocab = set_vocab
-qwen.Qwen3_5TextModel.no_mtp = True
+    list(map(replace_in, model.__subclasses__()))
+replace_in(base.TextModel)
+qwen.Qwen3_5TextModel.no_mtp = qwen.Qwen3_5MoeTextModel.no_mtp = True
 sys.argv[:2] = [sys.argv[1] + "/convert_hf_to_gguf.py"]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -51,6 +55,16 @@ class Case:
     changes: dict[str, Any]
     types: tuple[str, ...] = ()
     is_rotated: bool = False
+    is_published: bool = False
+    """Whether the converter gets the published form, and not the one that `transformers` saves."""
+
+    def build(self) -> Any:
+        if self.family == "maple":
+            return tiny_models.maple(**self.changes)
+        tiny = tiny_models.build(self.family, **self.changes)
+        if self.family == "gpt-oss" and self.is_published:
+            tiny_experts.store_as_mxfp4(tiny)
+        return tiny
 
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
@@ -59,6 +73,14 @@ HYBRID = WIDE | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "rms_
 GEMMA3 = {"num_hidden_layers": 7, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32}
 # llama.cpp does not read YaRN's `beta_fast` from the file.
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+# Nor does it read `truncate`.
+GPT_OSS = {"rope_scaling": YARN, "swiglu_limit": 7.0}
+MINISTRAL3 = {
+    "rope_parameters": YARN
+    | {"original_max_position_embeddings": 32, "factor": 64.0, "rope_theta": 1e4}
+    | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+}
+WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 256}
 CASES = {
     "Llama 3": Case("llama3", {}),
     "Gemma 3": Case("gemma3", GEMMA3),
@@ -69,27 +91,45 @@ CASES = {
     "Qwen3.5": Case("qwen3.5", HYBRID, ("Q4_K_M",)),
     "Bonsai 2, tied": Case("qwen3.5", HYBRID, ("Q2_0",), is_rotated=True),
     "Bonsai 2": Case("qwen3.5", HYBRID | {"tie_word_embeddings": False}, is_rotated=True),
+    "Qwen3-MoE": Case("qwen3-moe", WIDE_EXPERTS, ("Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K", "IQ3_S")),
+    "Qwen3.5-MoE": Case("qwen3.5-moe", HYBRID),
+    "Maple": Case("maple", WIDE_EXPERTS, ("TQ2_0",), is_published=True),
+    "Gemma 4 E2B": Case("gemma4", {"use_double_wide_mlp": True}),
+    "Gemma 4 12B": Case("gemma4-12b", {}),
+    "Gemma 4 26B-A4B": Case("gemma4-moe", {}),
+    "gpt-oss": Case("gpt-oss", GPT_OSS),
+    "gpt-oss, MXFP4 experts": Case("gpt-oss", GPT_OSS, is_published=True),
+    "LFM2": Case("lfm2", {}),
+    "LFM2-MoE": Case("lfm2-moe", {}),
+    "LFM3": Case("lfm3", {}),
+    "Ministral 3": Case("ministral3", MINISTRAL3),
+    "Phi-4-mini": Case("phi3", {}),
+    "BitCPM": Case("minicpm", {}, is_published=True),
+    "Granite": Case("granite", {}),
+    "SmolLM3": Case("smollm3", {}),
 }
 
 
 @click.command(help=__doc__)
 @click.argument("source", type=EXISTING)
 @click.argument("quantize", type=EXISTING)
-def main(source: Path, quantize: Path) -> None:
+@click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
+def main(source: Path, quantize: Path, names: Sequence[str]) -> None:
     rows, failures = [], []
-    for name, case in CASES.items():
-        tiny = tiny_models.build(case.family, **case.changes)
+    for name in names or CASES:
+        case = CASES[name]
+        tiny = case.build()
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            floats = convert(source, tiny.oracle, folder, case.is_rotated)
+            floats = convert(source, tiny, folder, case)
             for kind in ("F32", *case.types):
-                file, expanded = floats, floats
+                file, expanded = floats, folder / "expanded.gguf"
                 if kind != "F32":
-                    # llama.cpp rounds the inputs of a quantised matrix, so it runs the same values
-                    # as floats.
-                    file, expanded = folder / "quantised.gguf", folder / "expanded.gguf"
+                    file = folder / "quantised.gguf"
                     output_of(quantize, floats, file, kind)
-                    output_of(quantize, "--allow-requantize", file, expanded, "F32")
+                # llama.cpp rounds the inputs of a quantised matrix, so it runs the same values as
+                # floats.
+                output_of(quantize, "--allow-requantize", file, expanded, "F32")
                 with citric_rs.load(file, weights="f32") as llm:
                     found = llm.logits(IDS)
                 is_original = kind == "F32" and not case.is_rotated
@@ -104,14 +144,18 @@ def main(source: Path, quantize: Path) -> None:
         raise SystemExit(f"too far from a witness: {', '.join(failures)}")
 
 
-def convert(source: Path, oracle: Any, folder: Path, is_rotated: bool) -> Path:
-    oracle.save_pretrained(folder)
+def convert(source: Path, tiny: Any, folder: Path, case: Case) -> Path:
+    oracle = tiny.oracle
+    if case.is_published:
+        tiny.save(folder)
+    else:
+        oracle.save_pretrained(folder)
     # The converter counts Gemma's tokens here.
     vocab = {str(token): token for token in range(tiny_models.VOCAB)}
     (folder / "tokenizer.json").write_text(
         json.dumps({"model": {"vocab": vocab}, "added_tokens": []})
     )
-    if is_rotated:
+    if case.is_rotated:
         (folder / "hadamard_packing.json").write_text(json.dumps(rotation_manifest(oracle)))
     file = folder / "model.gguf"
     output_of(sys.executable, "-c", CONVERT, source, folder, "--outtype", "f32", "--outfile", file)

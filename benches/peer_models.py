@@ -73,6 +73,16 @@ MODELS = {
     "qwen3.5-4b": Model(
         "Qwen3.5-4B shape, Q4_K_M", "qwen3.5-4b", streams=16, batching_peers=(LLAMA,)
     ),
+    "qwen3-30b-a3b-16-layers": Model(
+        "Qwen3-30B-A3B shape in 16 layers, Q4_K_M", "qwen3-30b-a3b-16-layers", streams=16
+    ),
+    # ik_llama.cpp knows neither of the next two architectures.
+    "maple": Model("Maple shape, TQ2_0", "maple", peers=(LLAMA,), streams=16),
+    "lfm2-1.2b": Model("LFM2-1.2B shape, Q4_0", "lfm2-1.2b", peers=(LLAMA,), streams=16),
+    **{
+        f"SmolLM2-1.7B-{kind}": Model(f"SmolLM2-1.7B, {kind}", streams=16)
+        for kind in ("IQ4_XS", "Q3_K_M", "Q2_K")
+    },
 }
 
 

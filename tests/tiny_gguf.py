@@ -6,6 +6,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
+import tiny_experts
+
 # For each type: its id, the weights and bytes in a block, and the offsets of its f16 scales.
 BLOCK_TYPES = {
     "Q4_0": (2, 32, 18, [0]),
@@ -41,7 +43,21 @@ BLOCK_TYPES = {
 _SECOND_SCALE = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
 # The architectures whose Q and K the converter reorders.
-_INTERLEAVED = ("llama", "granite", "smollm3")
+_INTERLEAVED = ("llama", "granite", "smollm3", "mistral3", "minicpm")
+
+# Architectures that the `gguf` package does not know, and those whose tensors they have.
+_RELATIVES = {"lfm3": "lfm2", "maple": "qwen3moe"}
+
+# Ends of names that the package does not map, and their GGUF spellings.
+_OWN_NAMES = {
+    "self_attn.g_proj.weight": "attn_gate.weight",
+    "post_operator_norm.weight": "post_attention_norm.weight",
+    "post_ffn_norm.weight": "post_ffw_norm.weight",
+    "sinks": "attn_sinks.weight",
+    "expert_bias": "exp_probs_b.bias",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+}
 
 
 @dataclass(frozen=True)
@@ -91,7 +107,8 @@ class Gguf:
 
 
 def is_matrix(name, tensor):
-    return tensor.values.ndim == 2 and "conv1d" not in name
+    is_small = any(part in name for part in ("conv1d", "conv.conv", "gate_inp", ".bias"))
+    return tensor.values.ndim >= 2 and not is_small
 
 
 def from_tiny(tiny, architecture) -> Gguf:
@@ -99,17 +116,20 @@ def from_tiny(tiny, architecture) -> Gguf:
     config = tiny.oracle.config
     layers, heads = config.num_hidden_layers, config.num_attention_heads
     family = "bitnet" if architecture.startswith("bitnet") else architecture
-    arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    known = _RELATIVES.get(family, family)
+    arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(arch, layers)
     state = {name: tensor.numpy() for name, tensor in tiny.oracle.state_dict().items()}
-    if family == "qwen35":
-        head_dim, state = config.head_dim, dict(_qwen35_tensors(config, state))
-    else:
-        head_dim = len(state["model.layers.0.self_attn.q_proj.weight"]) // heads
+    text = tiny.config.get("text_config", tiny.config)
+    head_dim = text.get("head_dim", text["hidden_size"] // heads)
+    if family.startswith("qwen35"):
+        state = dict(_qwen35_tensors(config, state))
     if config.tie_word_embeddings:
         del state["lm_head.weight"]
-    tensors = {}
+    tensors = dict(_stacked_experts(tiny.oracle, is_fused=family == "gemma4"))
     for name, values in state.items():
+        if ".experts." in name:
+            continue
         if family in _INTERLEAVED and ("q_proj" in name or "k_proj" in name):
             halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
@@ -118,30 +138,55 @@ def from_tiny(tiny, architecture) -> Gguf:
         name = name.replace("attn_sub_norm", "inner_attn_ln")
         name = name.replace("ffn_sub_norm", "ffn_layernorm")
         name = name.replace("layer_scalar", "layer_scalar.weight")
-        tensors[names.get_name(name, (".weight", ".bias"))] = quantized(values, "F32")
+        own = _OWN_NAMES.get(next(filter(name.endswith, _OWN_NAMES), None))
+        name = (
+            f"blk.{name.split('.')[2]}.{own}" if own else names.get_name(name, (".weight", ".bias"))
+        )
+        tensors[name] = quantized(values.squeeze(1) if values.ndim == 3 else values, "F32")
 
-    text = tiny.config.get("text_config", tiny.config)
     keys = {
         "block_count": layers,
         "context_length": text["max_position_embeddings"],
         "embedding_length": text["hidden_size"],
-        "feed_forward_length": text["intermediate_size"],
+        "feed_forward_length": text.get("intermediate_size")
+        or len(tensors["blk.0.ffn_up.weight"].values),
         "attention.head_count": heads,
         "attention.head_count_kv": text["num_key_value_heads"],
         "attention.key_length": head_dim,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.layer_norm_rms_epsilon": text.get("norm_eps") or config.rms_norm_eps,
         "rope.freq_base": float(text.get("rope_theta", 1e6)),
     }
     if text.get("sliding_window") and text.get("use_sliding_window", True):
         keys["attention.sliding_window"] = text["sliding_window"]
-    if family == "granite":
+    if family in ("granite", "minicpm"):
         keys |= {
-            "embedding_scale": text["embedding_multiplier"],
-            "attention.scale": text["attention_multiplier"],
-            "residual_scale": text["residual_multiplier"],
-            "logit_scale": text["logits_scaling"],
+            "embedding_scale": config.embedding_multiplier,
+            "attention.scale": config.attention_multiplier,
+            "residual_scale": config.residual_multiplier,
+            "logit_scale": config.logits_scaling,
         }
-    if family == "qwen35":
+    if count := text.get("num_experts") or text.get("num_local_experts"):
+        keys |= {
+            "expert_count": count,
+            "expert_used_count": text.get("top_k_experts") or text["num_experts_per_tok"],
+            "expert_feed_forward_length": text.get(
+                "moe_intermediate_size", text["intermediate_size"]
+            ),
+            "expert_shared_feed_forward_length": text.get("shared_expert_intermediate_size", 0),
+            "leading_dense_block_count": text.get("num_dense_layers", 0),
+        }
+    if family.startswith("lfm"):
+        kv_heads = [text["num_key_value_heads"] * (kind != "conv") for kind in config.layer_types]
+        keys |= {"attention.head_count_kv": kv_heads, "shortconv.l_cache": text["conv_L_cache"]}
+    if family in ("lfm3", "maple", "gemma4"):
+        keys["attention.sliding_window_pattern"] = ["sliding" in it for it in text["layer_types"]]
+    if family in ("maple", "phi3"):
+        keys["rope.dimension_count"] = int(head_dim * text["partial_rotary_factor"])
+    if family == "gpt-oss":
+        keys["swiglu_clamp_exp"] = text["swiglu_limit"]
+
+    scaling = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    if family.startswith("qwen35"):
         keys |= {
             "rope.freq_base": text["rope_parameters"]["rope_theta"],
             "rope.dimension_count": head_dim // 4,
@@ -154,23 +199,40 @@ def from_tiny(tiny, architecture) -> Gguf:
             "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
             "ssm.conv_kernel": config.linear_conv_kernel_dim,
         }
-    elif family == "qwen3" and (scaling := text["rope_scaling"]):
+    elif scaling.get("rope_type") == "yarn":
         keys |= {
             "rope.scaling.type": "yarn",
             "rope.scaling.factor": scaling["factor"],
             "rope.scaling.original_context_length": scaling["original_max_position_embeddings"],
             "rope.scaling.yarn_beta_fast": float(scaling["beta_fast"]),
+            "rope.scaling.yarn_log_multiplier": scaling.get("mscale_all_dim", 0.0),
+            "rope.freq_base": scaling.get("rope_theta", keys["rope.freq_base"]),
+            "attention.temperature_scale": scaling.get("llama_4_scaling_beta", 0.0),
         }
+    elif "long_factor" in scaling:
+        keys["rope.scaling.original_context_length"] = 32
+        keys["rope.scaling.attn_factor"] = float(tiny.oracle.model.rotary_emb.attention_scaling)
+        for kind in ("long", "short"):
+            tensors[f"rope_factors_{kind}.weight"] = quantized(
+                np.array(scaling[f"{kind}_factor"]), "F32"
+            )
+    elif family == "lfm3":
+        tensors["output_norm.weight"] = tensors.pop("token_embd_norm.weight")
+        tensors["rope_freqs.weight"] = quantized(np.repeat([1, 1e30], head_dim // 4), "F32")
     elif family == "gemma3":
         keys["attention.sliding_window_pattern"] = text["sliding_window_pattern"]
         keys["attention.scale"] = text["query_pre_attn_scalar"] ** -0.5
-        if scaling := text["rope_scaling"]:
+        if scaling:
             keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": scaling["factor"]}
     elif family == "gemma4":
         keys |= {
             "attention.key_length": text["global_head_dim"],
             "attention.key_length_swa": head_dim,
-            "attention.sliding_window_pattern": ["sliding" in kind for kind in text["layer_types"]],
+            "attention.head_count_kv": [
+                ("full" in kind and text["num_global_key_value_heads"])
+                or text["num_key_value_heads"]
+                for kind in text["layer_types"]
+            ],
             "attention.shared_kv_layers": text["num_kv_shared_layers"],
             "embedding_length_per_layer_input": text["hidden_size_per_layer_input"],
             "final_logit_softcapping": text["final_logit_softcapping"],
@@ -178,11 +240,31 @@ def from_tiny(tiny, architecture) -> Gguf:
         pairs = np.arange(text["global_head_dim"] // 2)
         divisors = np.where(pairs < len(pairs) // 4, 1, 1e30)
         tensors["rope_freqs.weight"] = quantized(divisors, "F32")
-    elif text["rope_scaling"]:
+    elif scaling:
         plain = text["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
         divisors = plain / tiny.oracle.model.rotary_emb.inv_freq.numpy()
         tensors["rope_freqs.weight"] = quantized(divisors, "F32")
     return Gguf(architecture, keys, tensors)
+
+
+def _stacked_experts(oracle, is_fused):
+    for path, experts in oracle.named_modules():
+        if not path.endswith(".experts"):
+            continue
+        each = [tiny_experts.matrices(experts, index) for index in range(len(experts.down_proj))]
+        found = {f"{name}_exps.weight": np.stack([own[name] for own in each]) for name in each[0]}
+        if is_fused:
+            parts = [found.pop(f"{name}_exps.weight") for name in ("gate", "up")]
+            found["gate_up_exps.weight"] = np.concatenate(parts, 1)
+        if hasattr(experts, "down_proj_bias"):
+            both, down = experts.gate_up_proj_bias.data.numpy(), experts.down_proj_bias.data.numpy()
+            found |= {
+                "gate_exps.bias": both[:, 0::2],
+                "up_exps.bias": both[:, 1::2],
+                "down_exps.bias": down,
+            }
+        for name, values in found.items():
+            yield f"blk.{path.split('.')[2]}.ffn_{name}", quantized(values, "F32")
 
 
 def tiled(config, values):

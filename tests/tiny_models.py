@@ -19,247 +19,35 @@ import transformers
 from safetensors.torch import save_file
 from transformers.integrations.bitnet import pack_weights
 
-VOCAB = 259
-WINDOW = 8
+import tiny_experts
+from tiny_configs import CONFIGS, VOCAB
 
-_LLAMA = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": VOCAB,
-    "hidden_size": 96,
-    "intermediate_size": 172,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "hidden_act": "silu",
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 10000.0,
-    "rope_scaling": None,
-    "tie_word_embeddings": False,
-    "torch_dtype": "bfloat16",
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-_QWEN2 = _LLAMA | {
-    "architectures": ["Qwen2ForCausalLM"],
-    "model_type": "qwen2",
-    "hidden_size": 224,
-    "num_attention_heads": 14,
-    "rope_theta": 1e6,
-    "sliding_window": WINDOW,
-    "use_sliding_window": False,
-    "max_window_layers": 1,
-    "tie_word_embeddings": True,
-}
-_QWEN3 = _QWEN2 | {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "hidden_size": 96,
-    "num_attention_heads": 4,
-    "head_dim": 64,
-    "sliding_window": None,
-}
-# Some pairs keep their speed, some are slowed, and some lie between. Tests run past 32 positions.
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_fast": 2}
-_QWEN35 = {
-    "model_type": "qwen3_5_text",
-    "vocab_size": VOCAB,
-    "hidden_size": 96,
-    "intermediate_size": 192,
-    "num_hidden_layers": 4,
-    "full_attention_interval": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "attn_output_gate": True,
-    "linear_conv_kernel_dim": 4,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "hidden_act": "silu",
-    "max_position_embeddings": 2048,
-    "mtp_num_hidden_layers": 1,
-    # A value head's result can be near zero, and its norm would then magnify every rounding.
-    "rms_norm_eps": 3e-3,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 1e4,
-        "partial_rotary_factor": 0.25,
-        "mrope_interleaved": True,
-        "mrope_section": [3, 3, 2],
-    },
-    "tie_word_embeddings": True,
-    "dtype": "bfloat16",
-    "eos_token_id": 2,
-}
-_GEMMA3 = {
-    "architectures": ["Gemma3ForCausalLM"],
-    "model_type": "gemma3_text",
-    "vocab_size": VOCAB,
-    "hidden_size": 96,
-    "intermediate_size": 192,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "query_pre_attn_scalar": 48,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1000000,
-    "rope_local_base_freq": 10000,
-    "rope_scaling": None,
-    "sliding_window": WINDOW,
-    "sliding_window_pattern": 3,
-    "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
-    "torch_dtype": "bfloat16",
-    "bos_token_id": 2,
-    "eos_token_id": [1, 106],
-}
-_GEMMA4 = {
-    "model_type": "gemma4_text",
-    "vocab_size": VOCAB,
-    "vocab_size_per_layer_input": VOCAB,
-    "hidden_size": 96,
-    "hidden_size_per_layer_input": 32,
-    "intermediate_size": 192,
-    "num_hidden_layers": 8,
-    "num_kv_shared_layers": 4,
-    "layer_types": ["sliding_attention", "full_attention"] * 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_global_key_value_heads": None,
-    "head_dim": 32,
-    "global_head_dim": 64,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "rope_parameters": {
-        "full_attention": {
-            "rope_type": "proportional",
-            "partial_rotary_factor": 0.25,
-            "rope_theta": 1e6,
-        },
-        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-    },
-    "sliding_window": WINDOW,
-    "final_logit_softcapping": 4.0,
-    "attention_k_eq_v": False,
-    "enable_moe_block": False,
-    "use_double_wide_mlp": False,
-    "use_bidirectional_attention": None,
-    "tie_word_embeddings": True,
-    "dtype": "bfloat16",
-    "bos_token_id": 2,
-    "eos_token_id": 1,
-}
-_GRANITE = _LLAMA | {
-    "architectures": ["GraniteForCausalLM"],
-    "model_type": "granite",
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.15,
-    "residual_multiplier": 0.4,
-    "logits_scaling": 1.5,
-    "tie_word_embeddings": True,
-}
-_SMOLLM3 = _LLAMA | {
-    "architectures": ["SmolLM3ForCausalLM"],
-    "model_type": "smollm3",
-    "num_hidden_layers": 5,
-    "no_rope_layers": [1, 1, 1, 0, 1],
-    "no_rope_layer_interval": 4,
-    "rope_theta": 5e6,
-    "sliding_window": None,
-    "use_sliding_window": False,
-    "tie_word_embeddings": True,
-    "pad_token_id": 0,
-}
-_TERNARY_LLAMA = _LLAMA | {"hidden_size": 128, "intermediate_size": 224, "num_attention_heads": 4}
-_BITNET = _TERNARY_LLAMA | {
-    "architectures": ["BitNetForCausalLM"],
-    "model_type": "bitnet",
-    "hidden_act": "relu2",
-    "rope_theta": 500000.0,
-    "tie_word_embeddings": True,
-}
-
-
-def _quantization(**keys):
-    return {"quantization_config": {"quant_method": "bitnet", **keys}}
-
-
-# For each family, its text config and how its projections are stored.
-_FAMILIES = {
-    "llama": (_LLAMA, "float"),
-    "llama3": (
-        _LLAMA
-        | {
-            "head_dim": 32,
-            "rope_theta": 500000.0,
-            "tie_word_embeddings": True,
-            "rope_scaling": {
-                "rope_type": "llama3",
-                "factor": 32.0,
-                "low_freq_factor": 1.0,
-                "high_freq_factor": 4.0,
-                "original_max_position_embeddings": 64,
-            },
-        },
-        "float",
-    ),
-    "mistral": (
-        _LLAMA
-        | {
-            "architectures": ["MistralForCausalLM"],
-            "model_type": "mistral",
-            "head_dim": 24,
-            "sliding_window": WINDOW,
-        },
-        "float",
-    ),
-    "qwen2": (_QWEN2, "float"),
-    "qwen2-window": (_QWEN2 | {"use_sliding_window": True}, "float"),
-    "qwen3": (_QWEN3, "float"),
-    "qwen3-yarn": (_QWEN3 | {"rope_scaling": YARN}, "float"),
-    "qwen3.5": (_QWEN35, "float"),
-    "gemma3": (_GEMMA3, "float"),
-    "gemma3-multimodal": (
-        _GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-        "float",
-    ),
-    "gemma4": (_GEMMA4, "float"),
-    "granite": (_GRANITE, "float"),
-    "smollm3": (_SMOLLM3, "float"),
-    "bitnet-large": (
-        _TERNARY_LLAMA
-        | {
-            "architectures": ["BitnetForCausalLM"],
-            "num_key_value_heads": 4,
-            "tie_word_embeddings": True,
-            "torch_dtype": "float32",
-        },
-        "masters",
-    ),
-    "bitnet-2b4t": (
-        _BITNET | _quantization(linear_class="autobitlinear", quantization_mode="offline"),
-        "packed",
-    ),
-    "bitnet-2b4t-masters": (
-        _BITNET | _quantization(linear_class="autobitlinear", quantization_mode="online"),
-        "masters",
-    ),
-    "falcon-e": (_TERNARY_LLAMA | _quantization(), "packed-inverse"),
-    "citric": (_GEMMA3, "trit5"),
-    "citric-int8": (_GEMMA3, "int8"),
-}
-
-FAMILIES = tuple(_FAMILIES)
+FAMILIES = tuple(CONFIGS)
 BITNET_FAMILIES = ("bitnet-large", "bitnet-2b4t", "bitnet-2b4t-masters", "falcon-e")
+EXPERT_FAMILIES = ("qwen3-moe", "qwen3.5-moe", "gemma4-moe", "lfm2-moe", "gpt-oss")
 CITRIC_FAMILIES = ("citric", "citric-int8")
-FLOAT_FAMILIES = tuple(name for name, (_, storage) in _FAMILIES.items() if storage == "float")
+FLOAT_FAMILIES = tuple(name for name, (_, storage) in CONFIGS.items() if storage == "float")
+
+# How the names of the oracles' modules end, for each role in a layer.
+_MODULES = {
+    "query": "q_proj",
+    "key": "k_proj",
+    "value": "v_proj",
+    "head_gates": "g_proj",
+    "output": "o_proj self_attn.out_proj",
+    "conv.input": "conv.in_proj",
+    "conv.output": "conv.out_proj",
+    "delta.qkv": "in_proj_qkv",
+    "delta.gate": "in_proj_z",
+    "delta.beta": "in_proj_b",
+    "delta.alpha": "in_proj_a",
+    "delta.output": "linear_attn.out_proj",
+    "gate": "gate_proj w1",
+    "up": "up_proj w3",
+    "down": "down_proj w2",
+    "per_layer.gate": "per_layer_input_gate",
+    "per_layer.projection": "per_layer_projection",
+}
 
 _FILES = {"trit5": "model-trit5.safetensors", "int8": "model-ternary.safetensors"}
 
@@ -309,7 +97,7 @@ class Tiny:
 
 def build(family, *, seed=0, **overrides) -> Tiny:
     """A new model. `overrides` replace keys of its text config."""
-    config, storage = _FAMILIES[family]
+    config, storage = CONFIGS[family]
     config = copy.deepcopy(config | overrides)
     dtype = getattr(torch, config.get("torch_dtype") or config["dtype"])
     oracle = _random_oracle(family, config, dtype, seed)
@@ -340,11 +128,20 @@ def tokens(count, seed=0, vocab=VOCAB) -> list[int]:
     return np.random.default_rng(seed).integers(3, vocab, count).tolist()
 
 
-def relative_error(found, expected) -> float:
+def maple(**overrides) -> Tiny:
+    return tiny_experts.make_maple(build("qwen3-moe", **overrides))
+
+
+def rounded_error(family, found, expected) -> float:
+    """As `relative_error`, but a rounding may send a few positions to another expert."""
+    return relative_error(found, expected, quantile=0.75 if family in EXPERT_FAMILIES else 1)
+
+
+def relative_error(found, expected, quantile=1) -> float:
     """The relative L2 error at the worst position."""
     assert found.shape == expected.shape
     errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    return float(errors.max())
+    return float(np.quantile(errors, quantile))
 
 
 def oracle_logits(oracle, ids) -> np.ndarray:
@@ -356,22 +153,25 @@ def projections(oracle) -> dict[str, torch.nn.Linear]:
     return {name: module for name, module in oracle.named_modules() if name.endswith("_proj")}
 
 
-def module_name(role):
-    """The oracle's name for a matrix of the packed file."""
+def weight_of(oracle, role) -> torch.Tensor:
+    """A view of the oracle's values for a matrix of the packed file."""
     if role == "per_layer.projection":
-        return "model.per_layer_model_projection"
-    _, layer, name = role.split(".", 2)
-    others = {
-        "per_layer.gate": "per_layer_input_gate",
-        "per_layer.projection": "per_layer_projection",
-        "delta.qkv": "linear_attn.in_proj_qkv",
-        "delta.gate": "linear_attn.in_proj_z",
-        "delta.beta": "linear_attn.in_proj_b",
-        "delta.alpha": "linear_attn.in_proj_a",
-        "delta.output": "linear_attn.out_proj",
-    }
-    plain = f"mlp.{name}_proj" if name in ("gate", "up", "down") else f"self_attn.{name[0]}_proj"
-    return f"model.layers.{layer}.{others.get(name, plain)}"
+        return oracle.model.per_layer_model_projection.weight.data
+    _, index, name = role.split(".", 2)
+    modules = dict(oracle.model.layers[int(index)].named_modules())
+
+    def ending(*ends):
+        return next((it for path, it in modules.items() if path.endswith(ends)), None)
+
+    if name.startswith("experts."):
+        _, expert, part = name.split(".")
+        return tiny_experts.matrices(ending("experts"), int(expert))[part]
+    if name in ("gate", "up") and (fused := ending("gate_up_proj")):
+        return fused.weight.data.chunk(2)[name == "up"]
+    if name in ("query", "key", "value") and (fused := ending("self_attn.qkv_proj")):
+        keys = (fused.out_features - fused.in_features) // 2
+        return fused.weight.data.split([fused.in_features, keys, keys])["qkv".index(name[0])]
+    return ending(*_MODULES[name].split()).weight.data
 
 
 def _random_oracle(family, config, dtype, seed):
@@ -383,11 +183,18 @@ def _random_oracle(family, config, dtype, seed):
         transformers.AutoConfig.for_model(model_type, **keys),
         dtype=torch.float32,
         attn_implementation="eager",
+        experts_implementation="eager",
     )
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in oracle.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim == 2:
+        if name.endswith(("sinks", "_bias")) and "linear_attn" not in name:
+            values = noise * (1 if "sinks" in name else 0.2)
+        elif name.endswith("conv.conv.weight"):
+            values = noise * 0.5 * tensor.shape[2] ** -0.5
+        elif ".experts." in name:
+            values = noise * tensor.shape[1 if model_type == "gpt_oss" else 2] ** -0.5
+        elif tensor.ndim == 2:
             values = noise * tensor.shape[1] ** -0.5 * (2 if "embed" in name else 1)
             if model_type == "qwen3_5_text" and "down_proj" in name:
                 values /= 4  # Its recurrent layers magnify the MLP's roundings.
@@ -397,9 +204,9 @@ def _random_oracle(family, config, dtype, seed):
             values = noise * 1.5 - 3
         elif name.endswith("conv1d.weight"):
             values = noise * 2
-        elif model_type in ("gemma3_text", "qwen3_5_text") and "linear_attn" not in name:
+        elif model_type.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name:
             values = noise * 0.2
-        elif model_type == "gemma4_text":
+        elif model_type.startswith("gemma4"):
             # Its scores are unscaled, and its eight layers would magnify every rounding.
             size = 0.2 if "q_norm" in name else 0.5 if ".post_" in name else 1
             values = (1 + noise * 0.2) * size
@@ -452,9 +259,38 @@ def _as_published(family, config, tensors):
         tensors = renamed(("model.", "language_model.model."))
         tensors["vision_tower.vision_model.post_layernorm.bias"] = torch.ones(8)
         tensors["multi_modal_projector.mm_input_projection_weight"] = torch.ones(8, 8)
-    elif family == "qwen3.5":
+    elif family == "ministral3":
         tied = {"tie_word_embeddings": config["tie_word_embeddings"]}
-        config = {"model_type": "qwen3_5", "text_config": config, **tied}
+        config = {"model_type": "mistral3", "text_config": config, **tied}
+        tensors = renamed(
+            ("model.", "language_model.model."), ("lm_head", "language_model.lm_head")
+        )
+    elif family == "minicpm":  # The oracle is a Granite.
+        config = {key: value for key, value in config.items() if key != "model_type"} | {
+            "architectures": ["MiniCPMForCausalLM"],
+            "scale_emb": config["embedding_multiplier"],
+            "scale_depth": config["residual_multiplier"] * config["num_hidden_layers"] ** 0.5,
+            "dim_model_base": config["hidden_size"] / config["logits_scaling"],
+        }
+        config = {key: it for key, it in config.items() if not key.endswith(("plier", "s_scaling"))}
+    elif family == "lfm3":
+        tensors = renamed(("g_proj", "gate_proj"))
+        config["rope_parameters"]["full_attention"]["rope_type"] = "default"
+    elif family == "qwen3-moe":
+        tensors = tiny_experts.apart(tensors, ("gate_proj", "up_proj", "down_proj"))
+    elif family == "lfm2-moe":
+        tensors = tiny_experts.apart(tensors, ("w1", "w3", "w2"))
+    elif family in ("gemma4-12b", "gemma4-moe"):
+        config = {"model_type": config["model_type"].removesuffix("_text"), "text_config": config}
+        tensors = renamed(("model.", "model.language_model."))
+        tensors["model.vision_embedder.patch_dense.weight"] = torch.ones(8, 8)
+    elif family in ("qwen3.5", "qwen3.5-moe"):
+        tied = {"tie_word_embeddings": config["tie_word_embeddings"]}
+        config = {
+            "model_type": config["model_type"][: -len("_text")],
+            "text_config": config,
+            **tied,
+        }
         tensors = renamed(("model.", "model.language_model."))
         tensors["model.visual.patch_embed.proj.weight"] = torch.ones(8, 3, 2, 2)
         tensors["mtp.fc.weight"] = torch.ones(8, 8)

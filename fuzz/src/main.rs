@@ -11,7 +11,7 @@ use std::path::Path;
 
 use citric_checkpoint::Checkpoint;
 use citric_engine::{Engine, Params, Settings};
-use citric_model::{HeadChoice, Isa, KvChoice, Options, Precision};
+use citric_model::{Isa, Options, Precision};
 
 const CACHE: &str = "cache";
 
@@ -36,13 +36,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 fn generate(model: &Path, weights: Precision) -> Result<(), Box<dyn std::error::Error>> {
     let options = Options {
         weights,
-        head: HeadChoice::Auto,
-        kv: KvChoice::Auto,
-        isa: Isa::from_env()?,
-        context: None,
-        cache_dir: CACHE.into(),
-        sketch_candidates: None,
-        seed_prompts: &Vec::new,
+        ..Options::new(Isa::from_env()?, CACHE.into())
     };
     let settings = Settings { threads: Some(1), ..Settings::default() };
     let checkpoint = Checkpoint::open(model)?;

@@ -20,6 +20,7 @@ class Config(TypedDict):
     vocab_size: int
     context: int
     bos_token: int | None
+    has_experts: bool
     needs_bos: bool
     stop_tokens: list[int]
 
@@ -51,8 +52,9 @@ class Info(TypedDict):
     bits_per_weight: float
     bytes_per_token: int
     weight_bytes: int
+    mapped: bool
     parameters: int
-    matrix_weights: int  # in the decoder's matrices: no embedding, no head
+    matrix_weights: int  # that a token meets in the decoder's matrices: no embedding, no head
 
 @type_check_only
 class Stats(TypedDict):
@@ -219,6 +221,7 @@ class LayerRunner:
         cache_dir: str | PathLike[str],
         weights: str = "f32",
         threads: int | None = None,
+        context: int | None = None,
         seed_prompts: Callable[[], Sequence[Sequence[int]]] | None = None,
         progress: Callable[[str, int, int], object] | None = None,
     ) -> LayerRunner:
@@ -299,6 +302,7 @@ class Engine:
         context: int | None = None,
         step_tokens: int | None = None,
         sketch_candidates: int | None = None,
+        storage: str = "auto",
         seed_prompts: Callable[[], Sequence[Sequence[int]]] | None = None,
         progress: Callable[[str, int, int], object] | None = None,
     ) -> Engine:

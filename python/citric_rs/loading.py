@@ -33,6 +33,7 @@ def load(
     pre_tokenizer: str | None = None,
     sketch_candidates: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    storage: Literal["auto", "memory", "mapped"] = "auto",
 ) -> LLM:
     """Loads a model, downloading and packing it on first use.
 
@@ -52,6 +53,8 @@ def load(
         pre_tokenizer: Overrides `tokenizer.ggml.pre` of a GGUF file.
         sketch_candidates: How many tokens the sketch passes on for exact scoring.
         checkpoint: A QTEA file to lay over the model: a path, or `owner/repo:file.pt`.
+        storage: Whether the weights are laid out in memory, or mapped from a file in the cache.
+            "auto" maps a model that does not fit, and a large one if that is as fast.
     """
     options = {
         "weights": weights,
@@ -62,6 +65,7 @@ def load(
         "threads": environment.threads() if threads is None else threads,
         "context": context,
         "sketch_candidates": sketch_candidates,
+        "storage": storage,
     }
     for name in ("kv_budget", "threads", "context", "sketch_candidates"):
         if options[name] is not None:

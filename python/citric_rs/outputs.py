@@ -40,7 +40,9 @@ class Info(_Record):
     weight_bytes: int
     parameters: int
     matrix_weights: int
-    """The weights of the decoder's matrices: no embedding, no head."""
+    """The weights that a token meets in the decoder's matrices: no embedding, no head."""
+    mapped: bool = False
+    """Whether the weights are mapped from the cache, and so shared with other processes."""
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,11 @@ def answer(request):
         ("gemma4", SKETCH),
         ("qwen3.5", EXACT),
         ("qwen3.5", SKETCH),
+        ("lfm3", EXACT),
+        ("lfm2-moe", SKETCH),
+        ("qwen3.5-moe", EXACT),
+        ("gemma4-moe", EXACT | {"storage": "mapped"}),
+        ("gpt-oss", SKETCH),
         ("citric", SKETCH),
         ("bitnet-2b4t", EXACT),
     ],
@@ -95,7 +100,7 @@ def test_batch_mates_chunks_threads_caches_and_drafts_change_nothing(load, text,
     assert totals["drafted_tokens"] > totals["accepted_tokens"] > 0
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5", "lfm2", "qwen3-moe"])
 def test_logits_have_the_same_bits_in_any_chunks(load, text, family):
     ids = text(0, 150)
     whole = load(family).logits(ids)

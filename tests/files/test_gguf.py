@@ -72,6 +72,17 @@ def as_floats(model, folder):
         ("gemma4", "gemma4"),
         ("granite", "granite"),
         ("smollm3", "smollm3"),
+        ("ministral3", "mistral3"),
+        ("phi3", "phi3"),
+        ("minicpm", "minicpm"),
+        ("gemma4-12b", "gemma4"),
+        ("lfm2", "lfm2"),
+        ("lfm3", "lfm3"),
+        ("qwen3-moe", "qwen3moe"),
+        ("qwen3.5-moe", "qwen35moe"),
+        ("gemma4-moe", "gemma4"),
+        ("lfm2-moe", "lfm2moe"),
+        ("gpt-oss", "gpt-oss"),
     ],
 )
 def test_families_agree_with_transformers(family, architecture, tmp_path):
@@ -80,6 +91,15 @@ def test_families_agree_with_transformers(family, architecture, tmp_path):
     assert relative_error(logits(path, weights="f32"), tiny.logits(IDS)) < 1e-4
     with citric_rs.load(path, weights="f32") as llm:
         assert decoding_error(llm, tiny.logits, IDS[:5], steps=20) < 1e-4
+
+
+def test_maple_in_tq2_0_keeps_one_scale_a_row(tmp_path):
+    tiny = tiny_models.maple(hidden_size=256, moe_intermediate_size=256)
+    model = tiny_gguf.from_tiny(tiny, "maple")
+    model = model.with_matrices(lambda values: quantized(values, "TQ2_0"), tables=False)
+    path, expected = model.save(tmp_path / "model.gguf"), tiny.logits(IDS)
+    assert relative_error(logits(path, weights="f32"), expected) < 1e-4
+    assert relative_error(logits(path), expected, quantile=0.75) < 0.06
 
 
 def test_a_granite_file_can_switch_rope_off(tmp_path):
@@ -321,7 +341,8 @@ def test_a_nan_block_scale_gives_no_tokens(name, tensor, weights, wide, tmp_path
     ("keys", "message"),
     [
         ({"expert_count": 8}, "mixture of experts"),
-        ({"rope.scaling.type": "longrope"}, "RoPE type `longrope`"),
+        ({"rope.scaling.type": "dynamic"}, "RoPE type `dynamic`"),
+        ({"rope.scaling.type": "longrope"}, "`rope_factors_long.weight` is missing"),
         ({"prism.hadamard.version": 1}, "rotation key `prism.hadamard.version` in a qwen3"),
         ({"rope.dimension_count": 16}, "rope.dimension_count"),
         ({"attention.causal": False}, "bidirectional"),

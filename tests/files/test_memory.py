@@ -73,7 +73,7 @@ def test_a_float_model_when_it_is_packed_and_afterwards(smollm_135m, scratch):
     assert cold["tokens"] == warm["tokens"]
 
 
-def test_a_model_too_large_for_memory_is_refused_at_once(scratch):
+def test_a_model_too_large_for_memory_and_disk_is_refused_at_once(scratch):
     """The file is one great hole, and takes no room."""
     hidden, mlp, layers = 1 << 14, 1 << 17, 300
     config = {"model_type": "llama", "vocab_size": 32, "tie_word_embeddings": True}
@@ -96,5 +96,8 @@ def test_a_model_too_large_for_memory_is_refused_at_once(scratch):
         file.truncate(8 + len(text) + end)
 
     assert _core.Checkpoint(scratch).summary()["memory_bytes"] > 400_000 * MB
-    with pytest.raises(ModelError, match="memory"):
-        citric_rs.load(scratch)
+    with pytest.raises(ModelError, match="of memory, but only"):
+        citric_rs.load(scratch, storage="memory")
+    if shutil.disk_usage(os.environ["CITRIC_CACHE"]).free < 400_000 * MB:
+        with pytest.raises(ModelError, match="in the cache folder .* but only"):
+            citric_rs.load(scratch)

@@ -155,7 +155,7 @@ def test_citrics_file_without_a_config_is_taken_for_gemma_3_1b(tmp_path):
     ("family", "config", "message"),
     [
         ("llama", {"model_type": "mamba"}, "architecture `mamba`"),
-        ("llama", {"model_type": "mixtral"}, "architecture `mixtral`.*experts"),
+        ("llama", {"model_type": "mixtral"}, "architecture `mixtral`.*qwen3_moe"),
         ("llama", {"model_type": None}, "lacks `model_type`"),
         ("llama", {"hidden_size": None}, "lacks `hidden_size`"),
         ("llama", {"hidden_size": "96"}, "`hidden_size` is"),
@@ -163,7 +163,13 @@ def test_citrics_file_without_a_config_is_taken_for_gemma_3_1b(tmp_path):
         ("llama", {"num_key_value_heads": 4}, "divisor of the 6 query heads"),
         ("llama", {"hidden_act": "tanh"}, "activation `tanh`"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "RoPE type `dynamic`"),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "RoPE type `longrope`"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "`short_factor` is a list of 0"),
+        ("qwen3-moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3-moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3-moe", {"num_experts_per_tok": 7}, "at most the 6 experts"),
+        ("qwen3-moe", {"num_experts": 7}, "has shape"),
+        ("gpt-oss", {"intermediate_size": 32}, "gate_up_proj` has shape"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "method `gptq`"),
         ("llama", {"num_local_experts": 8}, "mixture of experts"),
@@ -181,12 +187,16 @@ def test_configs_that_are_refused(family, config, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"),
-    [("enable_moe_block", True), ("attention_k_eq_v", True), ("num_kv_shared_layers", 7)],
+    ("key", "value", "message"),
+    [
+        ("enable_moe_block", True, "lacks `num_experts`"),
+        ("attention_k_eq_v", True, "v_proj.weight` has no place"),
+        ("num_kv_shared_layers", 7, "num_kv_shared_layers"),
+    ],
 )
-def test_gemma4_features_that_are_refused(key, value, tmp_path):
+def test_gemma4_keys_that_do_not_fit_the_weights(key, value, message, tmp_path):
     text = changed("gemma4").config["text_config"] | {key: value}
-    with pytest.raises(ModelError, match=key):
+    with pytest.raises(ModelError, match=message):
         citric_rs.load(changed("gemma4", config={"text_config": text}).save(tmp_path))
 
 

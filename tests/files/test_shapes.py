@@ -21,7 +21,13 @@ PARAMETERS = {
 }
 
 
-@pytest.mark.parametrize("name", PARAMETERS)
+# Their makers' counts were not to be had, so they are held to that of `transformers`.
+UNCOUNTED = ["gemma-4-e2b-it", "gemma-4-12b-it", "gemma-4-26b-a4b", "gpt-oss-20b", "lfm2-1.2b"]
+UNCOUNTED += ["lfm2.5-8b-a1b", "minicpm5-2b", "ministral-3-3b", "phi-4-mini-instruct"]
+UNCOUNTED += ["qwen3-30b-a3b", "qwen3.5-35b-a3b"]
+
+
+@pytest.mark.parametrize("name", [*PARAMETERS, *UNCOUNTED])
 def test_published_configs_ask_for_the_tensors_that_transformers_has(name, shared, tmp_path):
     config = json.loads((shared / "shapes" / f"{name}.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -38,4 +44,5 @@ def test_published_configs_ask_for_the_tensors_that_transformers_has(name, share
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(8 + len(text) + end)
-    assert _core.Checkpoint(tmp_path).summary()["parameters"] == PARAMETERS[name]
+    count = sum(tensor.numel() for key, tensor in state.items() if "layer_scalar" not in key)
+    assert _core.Checkpoint(tmp_path).summary()["parameters"] == PARAMETERS.get(name, count)

@@ -11,13 +11,14 @@ import citric_rs
 import tiny_models
 from agreement import decoding_error
 from citric_rs.quantize import convert
+from tiny_configs import YARN, long_rope
 from tiny_models import (
     BITNET_FAMILIES,
     CITRIC_FAMILIES,
     FAMILIES,
     FLOAT_FAMILIES,
-    YARN,
     relative_error,
+    rounded_error,
 )
 
 IDS = tiny_models.tokens(70)
@@ -74,7 +75,7 @@ def test_bitnet_is_exact_until_a_rounding_flips(family, saved):
 def test_fast_mode_at_8_bits(family, saved):
     tiny, folder = saved(family)
     with citric_rs.load(folder, weights="q8") as llm:
-        assert relative_error(llm.logits(IDS), tiny.logits(IDS)) < 0.1
+        assert rounded_error(family, llm.logits(IDS), tiny.logits(IDS)) < 0.1
         assert llm.info.bits_per_weight == pytest.approx(8.5, rel=0.05)
 
 
@@ -87,19 +88,19 @@ def test_fast_mode_at_4_bits(family, tmp_path, monkeypatch):
     (packed,) = (tmp_path / "cache").glob("*.safetensors")
     for name, blocks in safetensors.numpy.load_file(packed).items():
         role, kind = name.rsplit(".", 1)
-        sensitive = family == "gemma4" and role.endswith(("down", "projection"))
-        assert kind == ("q8_0" if sensitive or role.endswith(("head", "alpha", "beta")) else "q4_0")
+        sensitive = "gemma4" in family and role.endswith(("down", "projection"))
+        steers = role.endswith(("head", "alpha", "beta", "head_gates"))
+        assert kind == ("q8_0" if steers or (sensitive and "experts" not in role) else "q4_0")
         if role != "head":
-            weight = (
-                tiny.oracle.get_submodule(tiny_models.module_name(role)).weight.detach().numpy()
-            )
+            weight = tiny_models.weight_of(tiny.oracle, role).numpy()
             values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
             values = values[:, : weight.shape[1]]
             # Value heads differ much in size, so calibration gives up more on the small ones.
-            most = 0.09 if role.endswith("delta.output") else 0.085
+            # So do the inputs that gpt-oss's biases shift.
+            most = 0.09 if role.endswith("delta.output") or family == "gpt-oss" else 0.085
             assert np.linalg.norm(values - weight) < most * np.linalg.norm(weight)
             weight[:] = values
-    assert relative_error(found, tiny.logits(IDS)) < 0.1
+    assert rounded_error(family, found, tiny.logits(IDS)) < 0.1
 
 
 @pytest.mark.parametrize("family", BITNET_FAMILIES + CITRIC_FAMILIES)
@@ -134,7 +135,7 @@ def test_batches_and_drafts_change_no_token(family, saved):
 @pytest.mark.parametrize("family", FLOAT_FAMILIES)
 def test_the_spelling_that_transformers_saves(family, tmp_path):
     tiny = tiny_models.shared_build(family)
-    tiny.oracle.save_pretrained(tmp_path, max_shard_size="500KB")
+    tiny.oracle.save_pretrained(tmp_path, max_shard_size="300KB")
     assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())
     assert (tmp_path / "model.safetensors.index.json").exists()
     assert relative_error(logits(tmp_path, weights="f32"), tiny.logits(IDS)) < 1e-4
@@ -174,6 +175,13 @@ def test_the_spelling_that_transformers_saves(family, tmp_path):
         ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 8}),
         ("smollm3", {"sliding_window": 8}),
+        ("lfm2", {"block_auto_adjust_ff_dim": False, "conv_L_cache": 40}),
+        ("lfm2", {"block_ffn_dim_multiplier": 1.5, "tie_embedding": False}),
+        ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False}),
+        ("lfm2-moe", {"use_expert_bias": False, "routed_scaling_factor": 2.5}),
+        ("lfm2-moe", {"norm_topk_prob": False, "num_experts_per_tok": 6}),
+        ("qwen3-moe", {"norm_topk_prob": False, "num_experts": 40, "moe_intermediate_size": 20}),
+        ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}),
     ],
     ids=str,
 )
@@ -181,7 +189,37 @@ def test_variants(family, changes, tmp_path):
     tiny = tiny_models.build(family, **changes)
     expected = tiny.logits(IDS)
     assert relative_error(logits(tiny.save(tmp_path), weights="f32"), expected) < 1e-4
-    assert relative_error(logits(tmp_path, weights="q8"), expected) < 0.1
+    assert rounded_error(family, logits(tmp_path, weights="q8"), expected) < 0.1
+
+
+def test_a_model_may_end_in_a_recurrent_layer(tmp_path):
+    kinds = ["full_attention", "linear_attention"]
+    tiny = tiny_models.build("qwen3.5", num_hidden_layers=2, layer_types=kinds)
+    with citric_rs.load(tiny.save(tmp_path), weights="f32") as llm:
+        assert decoding_error(llm, tiny.logits, IDS[:5], steps=5) < 1e-4
+
+
+def test_the_context_chooses_between_the_factors_of_longrope(tmp_path):
+    tiny = tiny_models.build("phi3", rope_scaling=long_rope(6, short=[1.1] * 6))
+    folder, short = tiny.save(tmp_path), tiny.logits(IDS[:32])
+    assert relative_error(logits(folder, IDS[:32], weights="f32", context=32), short) < 1e-4
+    assert relative_error(logits(folder, IDS[:32], weights="f32", context=33), short) > 0.01
+    assert relative_error(logits(folder, weights="f32"), tiny.logits(IDS)) < 1e-4
+
+
+@pytest.mark.parametrize("head", ["exact", "sketch"])
+def test_suppressed_tokens_are_never_sampled(head, tmp_path):
+    folder = tiny_models.shared_build("gemma4-12b").save(tmp_path)
+
+    def reply(**params):
+        with citric_rs.load(folder, head=head) as llm:
+            return llm.generate(
+                IDS, max_tokens=8, temperature=0, ignore_eos=True, **params
+            ).token_ids
+
+    favourite = reply()[0]
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [favourite]}))
+    assert favourite not in reply() + reply(logit_bias={favourite: 50.0})
 
 
 @pytest.mark.parametrize("divisor", [0.25, 8.0])

@@ -14,9 +14,10 @@ import safetensors.numpy
 import torch
 
 import citric_rs
+import tiny_experts
 import tiny_models
 from citric_rs import _core
-from tiny_models import FAMILIES, FLOAT_FAMILIES, module_name, relative_error
+from tiny_models import FAMILIES, FLOAT_FAMILIES, relative_error, weight_of
 
 TOLERANCE = 1e-5
 LEAST_SHARE = 0.25
@@ -44,7 +45,17 @@ ONE_LAYER = {
     },
     "qwen2-window": {"max_window_layers": 0},
     "smollm3": {"no_rope_layers": [1]},
+    "gemma4-12b": {"layer_types": ["full_attention"], "intermediate_size": 64},
+    "lfm2": {"num_hidden_layers": 2, "block_ff_dim": 96},
+    "lfm3": {
+        "num_hidden_layers": 2,
+        "layer_types": ["conv", "sliding_attention"],
+        "intermediate_size": 64,
+    },
+    "lfm2-moe": {"layer_types": ["full_attention"], "num_dense_layers": 0},
+    "qwen3.5-moe": {"layer_types": ["full_attention"]},
 }
+ONE_LAYER["gemma4-moe"] = ONE_LAYER["gemma4-12b"]
 
 
 def round_rows(x, floor=1e-20):
@@ -62,17 +73,21 @@ def round_blocks(x):
 
 def use_packed_weights(oracle, cache):
     (packed,) = cache.glob("*.safetensors")
+    oracle.lm_head.weight = torch.nn.Parameter(oracle.lm_head.weight.clone())
     for name, blocks in safetensors.numpy.load_file(packed).items():
         role, kind = name.rsplit(".", 1)
         if kind in ("q4_0", "q8_0"):
-            module = oracle.get_submodule("lm_head" if role == "head" else module_name(role))
+            weight = oracle.lm_head.weight.data if role == "head" else weight_of(oracle, role)
             values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
-            module.weight = torch.nn.Parameter(torch.tensor(values[:, : module.in_features]))
+            weight[:] = torch.tensor(values[:, : weight.shape[1]])
 
 
 def round_inputs(tiny):
+    for experts in tiny_experts.modules(tiny.oracle):
+        tiny_experts.rewrite(experts, prepare=round_blocks)
     for name, module in tiny.oracle.named_modules():
-        if not isinstance(module, torch.nn.Linear):
+        stays_float = name.endswith(("router.proj", "shared_expert_gate"))
+        if stays_float or not isinstance(module, torch.nn.Linear):
             continue
         if tiny.rounding_floor and name != "lm_head":
             module.register_forward_pre_hook(lambda _, x: round_rows(x[0], tiny.rounding_floor))

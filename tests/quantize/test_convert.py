@@ -74,7 +74,9 @@ def test_more_bits_stay_within_their_budget_and_buy_accuracy(base, tmp_path):
     assert errors == sorted(errors, reverse=True) and errors[2] < 0.6 * errors[0]
 
 
-@pytest.mark.parametrize("family", tiny_models.FLOAT_FAMILIES)
+@pytest.mark.parametrize(
+    "family", sorted({*tiny_models.FLOAT_FAMILIES} - {*tiny_models.EXPERT_FAMILIES})
+)
 def test_every_float_family_converts(family, tmp_path):
     source = tiny_models.shared_build(family).save(tmp_path / "source")
     convert(source, tmp_path / "out", weights="q8", windows=8, window_tokens=40)

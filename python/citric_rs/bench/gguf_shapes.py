@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from citric_rs.bench import random_blocks
 from citric_rs.support import extras
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 def _qwen3(layers: int, hidden: int, mlp: int, heads: int, trained: int) -> dict[str, Any]:
@@ -58,24 +55,41 @@ def _qwen35(layers: int, hidden: int, mlp: int, heads: tuple[int, int, int]) -> 
     }
 
 
-@dataclass(frozen=True)
-class _Type:
-    id: int
-    weights: int
-    """In a run that shares its scales."""
-    size: int
-    scales: Mapping[int, float]
-    """The usual size of the f16 at each offset."""
+def _qwen3_moe(layers: int, heads: int, experts: int, size: int) -> dict[str, Any]:
+    keys = _qwen3(layers, 2048, 6144, heads, trained=10240)
+    return {key: value for key, value in keys.items() if "scaling" not in key} | {
+        "vocab_size": 151936,
+        "attention.head_count_kv": 4,
+        "expert_count": experts,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": size,
+    }
 
 
-_TYPES = {
-    "Q1_0": _Type(41, 128, 18, {0: 0.02}),
-    "Q2_0": _Type(42, 128, 36, {0: 0.02, 18: 0.02}),
-    "Q4_K": _Type(12, 256, 144, {0: 1e-4, 2: 7.5e-4}),
-    "Q6_K": _Type(14, 256, 210, {208: 1.5e-5}),
+_MAPLE = _qwen3_moe(24, heads=16, experts=256, size=512) | {
+    "attention.sliding_window": 512,
+    "attention.sliding_window_pattern": [True, True, True, False] * 6,
+    "rope.dimension_count": 64,
+    "swiglu_clamp_exp": [7.0] * 24,
 }
-_F32, _F16 = 0, 1
-_DISTINCT_RUNS = 40_009
+_LFM2 = {
+    "block_count": 16,
+    "embedding_length": 2048,
+    "feed_forward_length": 8192,
+    "vocab_size": 65536,
+    "context_length": 128000,
+    "attention.head_count": 32,
+    "attention.head_count_kv": [8 * (layer in (2, 5, 8, 10, 12, 14)) for layer in range(16)],
+    "attention.key_length": 64,
+    "attention.value_length": 64,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+    "rope.freq_base": 1e6,
+    "shortconv.l_cache": 3,
+}
+
+# Random layers make all tokens' states alike, and so would send all to the same experts. In a
+# mixture of experts the embeddings are this much larger, so that they keep the states apart.
+_EMBEDDING_GAIN = 200
 
 
 @dataclass(frozen=True)
@@ -84,7 +98,7 @@ class GgufShape:
     config: Mapping[str, Any]
     """The keys under the architecture's name."""
     kind: str
-    """Q1_0, Q2_0 or Q4_K_M; or F16, with ternary values."""
+    """Q1_0, Q2_0, TQ2_0, Q4_0 or Q4_K_M; or F16, with ternary values."""
     is_tied: bool = True
     rotation: int = 0
     """The size of the Hadamard blocks, if the matrices are stored rotated."""
@@ -94,25 +108,40 @@ class GgufShape:
         config, hidden = self.config, self.config["embedding_length"]
         table = (config["vocab_size"], hidden)
         yield "token_embd.weight", table, self._type("output", 0)
-        yield "output_norm.weight", (hidden,), "F32"
+        final_norm = "token_embd_norm" if self.architecture == "lfm2" else "output_norm"
+        yield f"{final_norm}.weight", (hidden,), "F32"
         if not self.is_tied:
             yield "output.weight", table, self._type("output", 0)
         for layer in range(config["block_count"]):
             for name, shape in self._layer(layer).items():
-                is_matrix = len(shape) == 2 and name != "ssm_conv1d"
+                is_matrix = len(shape) >= 2 and not name.endswith(("conv1d", "conv", "gate_inp"))
                 whole = name if name in ("ssm_a", "ssm_dt.bias") else f"{name}.weight"
                 yield f"blk.{layer}.{whole}", shape, self._type(name, layer) if is_matrix else "F32"
 
     def _layer(self, index: int) -> dict[str, tuple[int, ...]]:
         config, is_hybrid = self.config, self.architecture == "qwen35"
         hidden, mlp = config["embedding_length"], config["feed_forward_length"]
-        shapes = {
+        shapes: dict[str, tuple[int, ...]] = {
             "attn_norm": (hidden,),
             "post_attention_norm" if is_hybrid else "ffn_norm": (hidden,),
-            "ffn_gate": (mlp, hidden),
-            "ffn_up": (mlp, hidden),
-            "ffn_down": (hidden, mlp),
         }
+        if count := config.get("expert_count"):
+            mlp = config["expert_feed_forward_length"]
+            shapes["ffn_gate_inp"] = count, hidden
+        end, stack = ("_exps", (count,)) if count else ("", ())
+        shapes |= {
+            f"ffn_gate{end}": (*stack, mlp, hidden),
+            f"ffn_up{end}": (*stack, mlp, hidden),
+            f"ffn_down{end}": (*stack, hidden, mlp),
+        }
+        kv_heads = config["attention.head_count_kv"]
+        kv_heads = kv_heads[index] if isinstance(kv_heads, list) else kv_heads
+        if not kv_heads:
+            return shapes | {
+                "shortconv.in_proj": (3 * hidden, hidden),
+                "shortconv.conv": (hidden, config["shortconv.l_cache"]),
+                "shortconv.out_proj": (hidden, hidden),
+            }
         if is_hybrid and (index + 1) % config["full_attention_interval"]:
             heads, values = config["ssm.time_step_rank"], config["ssm.inner_size"]
             channels = 2 * config["ssm.group_count"] * config["ssm.state_size"] + values
@@ -129,7 +158,7 @@ class GgufShape:
             }
         size = config["attention.key_length"]
         queries = config["attention.head_count"] * size
-        keys = config["attention.head_count_kv"] * size
+        keys = kv_heads * size
         return shapes | {
             "attn_q": (queries * (1 + is_hybrid), hidden),
             "attn_k": (keys, hidden),
@@ -140,12 +169,14 @@ class GgufShape:
         }
 
     def _type(self, name: str, layer: int) -> str:
+        if name == "output" and self.kind in ("Q4_0", "TQ2_0"):
+            return "Q6_K" if self.kind == "Q4_0" else "Q4_K"
         if self.kind != "Q4_K_M":
             return "F16" if name in ("ssm_beta", "ssm_alpha") else self.kind
         # The outer eighths of the layers and every third between get more bits.
         count = self.config["block_count"]
         is_wide = not count // 8 <= layer < 7 * count // 8 or (layer - count // 8) % 3 == 2
-        is_sensitive = name in ("attn_v", "attn_qkv", "ffn_down")
+        is_sensitive = name in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
         return "Q6_K" if name == "output" or (is_wide and is_sensitive) else "Q4_K"
 
     def write(self, path: Path) -> None:
@@ -162,19 +193,20 @@ class GgufShape:
                 key, value, gguf.GGUFValueType.UINT32 if type(value) is int else found
             )
         for name, shape, kind in self.tensors():
-            type_id: Any = _TYPES[kind].id if kind in _TYPES else _F32 if kind == "F32" else _F16
-            writer.add_tensor_info(name, shape, np.dtype(np.int8), _size(shape, kind), type_id)
+            type_id: Any = random_blocks.TYPES[kind].id
+            size = random_blocks.size(shape, kind)
+            writer.add_tensor_info(name, shape, np.dtype(np.int8), size, type_id)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         rng = np.random.default_rng(0)
-        runs = {kind: _random_runs(kind, rng) for kind in (*_TYPES, "F16")}
         for name, shape, kind in self.tensors():
-            if kind == "F32":
+            if kind == "F32" and "gate_inp" not in name:
                 writer.write_tensor_data(np.full(shape, -0.1 if "ssm_a" in name else 0.5, "f4"))
-            else:
-                shifted = np.roll(runs[kind], rng.integers(_DISTINCT_RUNS), axis=0)
-                writer.write_tensor_data(np.resize(shifted, _size(shape, kind)))
+                continue
+            is_raised = name == "token_embd.weight" and "expert_count" in self.config
+            gain = _EMBEDDING_GAIN if is_raised else 1
+            writer.write_tensor_data(random_blocks.matrix(shape, kind, rng, gain))
         writer.close()
 
     def _rotation_keys(self) -> dict[str, Any]:
@@ -198,29 +230,6 @@ class GgufShape:
         return {f"prism.hadamard.{key}": value for key, value in keys.items()}
 
 
-def _size(shape: tuple[int, ...], kind: str) -> int:
-    count = math.prod(shape)
-    if kind in _TYPES:
-        return count // _TYPES[kind].weights * _TYPES[kind].size
-    return count * (4 if kind == "F32" else 2)
-
-
-def _random_runs(kind: str, rng: Any) -> NDArray[Any]:
-    """The bytes of a prime number of runs, to be repeated."""
-    import numpy as np
-
-    if kind == "F16":
-        values: NDArray[Any] = rng.choice(np.array([-0.02, 0, 0.02], "f2"), (_DISTINCT_RUNS, 128))
-        return values.view(np.uint8)
-    runs: NDArray[Any] = rng.integers(0, 256, (_DISTINCT_RUNS, _TYPES[kind].size), np.uint8)
-    if kind == "Q2_0":  # Its fourth code is not ternary.
-        runs &= ~(runs >> 1 & 0x55)
-    factors = rng.uniform(0.5, 1.5, (_DISTINCT_RUNS, 1))
-    for offset, scale in _TYPES[kind].scales.items():
-        runs[:, offset : offset + 2] = (scale * factors).astype(np.float16).view(np.uint8)
-    return runs
-
-
 _QWEN3_1_7B = _qwen3(28, 2048, 6144, heads=16, trained=8192)
 
 SHAPES = {
@@ -236,4 +245,10 @@ SHAPES = {
         "qwen35", _qwen35(64, 5120, 17408, heads=(24, 4, 48)), "Q2_0", is_tied=False, rotation=1024
     ),
     "qwen3.5-4b": GgufShape("qwen35", _qwen35(32, 2560, 9216, heads=(16, 4, 32)), "Q4_K_M"),
+    "lfm2-1.2b": GgufShape("lfm2", _LFM2, "Q4_0"),
+    "maple": GgufShape("maple", _MAPLE, "TQ2_0", is_tied=False),
+    "qwen3-30b-a3b": GgufShape("qwen3moe", _qwen3_moe(48, 32, 128, 768), "Q4_K_M", is_tied=False),
+    "qwen3-30b-a3b-16-layers": GgufShape(
+        "qwen3moe", _qwen3_moe(16, 32, 128, 768), "Q4_K_M", is_tied=False
+    ),
 }

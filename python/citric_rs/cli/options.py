@@ -62,6 +62,10 @@ _LOAD_FLAGS: dict[str, Any] = {
     },
     "--kv": {"type": click.Choice(["auto", "int8", "f16"]), "help": "The KV cache's type."},
     "--kv-budget": {"type": byte_count, "metavar": "SIZE", "help": "The KV cache's limit."},
+    "--storage": {
+        "type": click.Choice(["auto", "memory", "mapped"]),
+        "help": "Hold the weights in memory, or map them from the cache.",
+    },
     "--threads": {"type": click.IntRange(1), "metavar": "N", "help": "Default: physical cores."},
     "--context": {"type": click.IntRange(1), "metavar": "N", "help": "Default: the model's own."},
     "--checkpoint": {"metavar": "FILE", "help": "A QTEA file to lay over the model."},

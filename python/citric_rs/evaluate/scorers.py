@@ -69,6 +69,7 @@ def open_scorer(
             cache_dir=environment.cache_dir(),
             weights=weights,
             threads=threads,
+            context=options.get("context"),
             seed_prompts=lambda: seeds.usable_prompts(*source.read_tokenizer(), vocab_size),
             progress=report,
         )
@@ -139,6 +140,8 @@ class Dense:
         _, distinct, copies = np.unique(row_history, return_index=True, return_inverse=True)
 
         def multiply_distinct(matrices: Sequence[_core.Matrix], inputs: Array) -> Iterator[Array]:
+            if len(inputs) < len(copies):  # An expert gets only some of the rows.
+                return dense.multiply(matrices, inputs)
             return (results[copies] for results in dense.multiply(matrices, inputs[distinct]))
 
         # Copying the rows costs about as much as multiplying a tenth of them.

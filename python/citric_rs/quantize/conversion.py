@@ -68,6 +68,11 @@ def convert(
     output = Path(output).expanduser().resolve()
     folder.refuse_existing(output)
     source = Source.open(model, revision)
+    if source.weights.config()["has_experts"]:
+        raise ModelError(
+            f"{os.fspath(model)} is a mixture of experts, of which each sees too little text to "
+            "be calibrated; load it as it is, which packs it, or use a GGUF file"
+        )
     tensors = source.weights.float_tensors()
     if tensors is None:
         raise ModelError(

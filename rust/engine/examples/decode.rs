@@ -13,23 +13,15 @@ use std::time::Instant;
 
 use citric_checkpoint::Checkpoint;
 use citric_engine::{Engine, Params, Settings, Speculate};
-use citric_model::{HeadChoice, Isa, KvChoice, Options, Precision};
+use citric_model::{HeadChoice, Isa, Options};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let [model, cache_dir, threads, tokens] = &args[..] else {
         return Err("usage: decode MODEL CACHE_DIR THREADS TOKENS".into());
     };
-    let options = Options {
-        weights: Precision::Auto,
-        head: HeadChoice::Sketch,
-        kv: KvChoice::Auto,
-        isa: Isa::from_env()?,
-        context: None,
-        cache_dir: cache_dir.into(),
-        sketch_candidates: None,
-        seed_prompts: &Vec::new,
-    };
+    let options =
+        Options { head: HeadChoice::Sketch, ..Options::new(Isa::from_env()?, cache_dir.into()) };
     let settings =
         Settings { threads: Some(threads.parse()?), prefix_cache: false, ..Settings::default() };
     let params = Params {

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use citric_model::Model;
-pub use citric_model::{CacheGroup, Candidate, Costs, Isa, MAX_PENDING, PAGE_TOKENS, PageId, Span};
+pub use citric_model::{
+    CacheGroup, Candidate, Costs, ExpertReads, Isa, MAX_PENDING, PAGE_TOKENS, PageId, Span,
+};
 use citric_pool::Team;
 
 use crate::Error;
@@ -17,6 +19,9 @@ pub struct Shape {
     /// Of a sequence's recurrent state, or 0 if the model has none.
     pub state_bytes: usize,
     pub sketch: Option<Sketch>,
+    pub experts: ExpertReads,
+    /// Tokens that are never sampled.
+    pub suppressed_tokens: Vec<u32>,
     pub isa: Isa,
 }
 
@@ -50,7 +55,7 @@ pub trait Backend: Send {
     fn copy_state(&mut self, from: PageId, to: PageId);
 
     /// Runs one ragged step. Its outputs are numbered from 0, in the order of the spans.
-    fn forward(&mut self, team: &Team, spans: &[Span]);
+    fn forward(&mut self, team: &Team, spans: &[Span]) -> Result<(), Error>;
 
     /// The exact head's logits, `[outputs.len(), vocab_size]`.
     fn logits(&mut self, team: &Team, outputs: &[usize]) -> Result<&mut [f32], Error>;
@@ -81,6 +86,8 @@ impl Backend for Model {
             sketch: self
                 .sketch_costs()
                 .map(|costs| Sketch { costs, shortlist: self.info().sketch_candidates }),
+            experts: self.info().experts,
+            suppressed_tokens: self.config().suppressed_tokens.clone(),
             isa: Isa::named(self.info().isa).expect("a model runs on this CPU"),
         }
     }
@@ -97,8 +104,8 @@ impl Backend for Model {
         Model::copy_state(self, from, to);
     }
 
-    fn forward(&mut self, team: &Team, spans: &[Span]) {
-        Model::forward(self, team, spans);
+    fn forward(&mut self, team: &Team, spans: &[Span]) -> Result<(), Error> {
+        Ok(Model::forward(self, team, spans)?)
     }
 
     fn logits(&mut self, team: &Team, outputs: &[usize]) -> Result<&mut [f32], Error> {

@@ -88,9 +88,11 @@ impl Engine {
     }
 
     /// Queues a reply to `prompt`.
-    pub fn submit(&self, prompt: Vec<u32>, params: Params) -> Result<Request, Error> {
+    pub fn submit(&self, prompt: Vec<u32>, mut params: Params) -> Result<Request, Error> {
         self.check_prompt(&prompt)?;
         params.check(self.shape.vocab_size)?;
+        let bans = self.shape.suppressed_tokens.iter().map(|&token| (token, f32::NEG_INFINITY));
+        params.logit_bias.extend(bans);
         let shares = self.prefix_cache && params.prefix_cache;
         let (generation, request) = Generation::new(&prompt, params, &self.shape)?;
         self.enqueue(self.sequence(prompt, shares, Job::Generate(Box::new(generation))))?;

@@ -5,12 +5,18 @@ use std::f32::consts::{FRAC_2_PI, LOG2_E};
 use crate::Isa;
 use crate::simd::{Simd, lanes};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Silu,
     GeluTanh,
     ReluSquared,
     Sigmoid,
+    /// `g * sigmoid(slope * g)` with `g = min(gate, limit)`. It also clamps `up`, and adds `shift`.
+    Clamped {
+        limit: f32,
+        slope: f32,
+        shift: f32,
+    },
 }
 
 /// Replaces each vector `$x` of `$values` by `$result`, with each `$y` from the same place in its `$other`.
@@ -75,17 +81,25 @@ impl Isa {
                 s.mul(s.mul(positive, positive), up)
             }),
             Activation::Sigmoid => update!(s, x in gate, up in up => times_sigmoid(s, up, x)),
+            Activation::Clamped { limit, slope, shift } => update!(s, x in gate, up in up => {
+                let x = s.min(s.splat(limit), x);
+                let up = s.max(s.splat(-limit), s.min(s.splat(limit), up));
+                s.mul(times_sigmoid(s, x, s.mul(x, s.splat(slope))), s.add(up, s.splat(shift)))
+            }),
         })
     }
 
-    /// `out = silu(Σ inputs * weights)`, over the taps of a convolution that keeps channels apart.
+    pub fn silu(self, x: &mut [f32]) {
+        dispatch!(self, |s| update!(s, x in x => times_sigmoid(s, x, x)))
+    }
+
+    /// `out = Σ inputs * weights`, over the taps of a convolution that keeps channels apart.
     pub fn convolve(self, out: &mut [f32], taps: &mut dyn Iterator<Item = [&[f32]; 2]>) {
         out.fill(0.0);
         dispatch!(self, |s| {
             for [inputs, weights] in taps {
                 update!(s, sum in out, x in inputs, w in weights => s.mul_add(x, w, sum));
             }
-            update!(s, x in out => times_sigmoid(s, x, x));
         })
     }
 
@@ -105,6 +119,11 @@ impl Isa {
     /// `x += y`
     pub fn add(self, x: &mut [f32], y: &[f32]) {
         self.add_scaled(x, 1.0, y);
+    }
+
+    /// `x *= y`
+    pub fn multiply(self, x: &mut [f32], y: &[f32]) {
+        dispatch!(self, |s| update!(s, x in x, y in y => s.mul(x, y)))
     }
 
     pub fn scale(self, x: &mut [f32], factor: f32) {

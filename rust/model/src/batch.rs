@@ -33,7 +33,7 @@ impl Span<'_> {
     }
 
     /// The span's positions, cut where pages end.
-    pub(crate) fn page_runs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+    fn page_runs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let (start, end) = (self.position, self.position + self.tokens.len());
         let pages = start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
         pages.map(move |page| start.max(page * PAGE_TOKENS)..end.min((page + 1) * PAGE_TOKENS))
@@ -60,6 +60,13 @@ pub struct Batch<'a> {
     pub tokens: Vec<Token>,
 }
 
+/// Consecutive rows that are cached in one page.
+pub struct PageWrite {
+    pub page: PageId,
+    pub first_row: usize,
+    pub positions: Range<usize>,
+}
+
 pub struct Token {
     pub id: u32,
     pub position: usize,
@@ -78,6 +85,25 @@ impl<'a> Batch<'a> {
 
     pub fn len(&self) -> usize {
         self.tokens.len()
+    }
+
+    /// The span that a row belongs to, and that span's first row.
+    pub fn span_of(&self, row: usize) -> &(usize, Span<'a>) {
+        &self.spans[self.spans.partition_point(|&(first, _)| first <= row) - 1]
+    }
+
+    /// What the rows write to the pages of one cache group, in the order of the pages' ids.
+    pub fn page_writes(&self, cache_group: usize) -> Vec<PageWrite> {
+        let mut writes = Vec::new();
+        for (first_row, span) in &self.spans {
+            writes.extend(span.page_runs().map(|positions| PageWrite {
+                page: span.page(cache_group, positions.start / PAGE_TOKENS),
+                first_row: first_row + positions.start - span.position,
+                positions,
+            }));
+        }
+        writes.sort_unstable_by_key(|write| write.page);
+        writes
     }
 
     /// Drops the rows that need no logits, and returns where the others were.

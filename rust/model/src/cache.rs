@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use citric_checkpoint::{Config, LayerConfig};
+use citric_checkpoint::{Config, LayerConfig, MixerKind};
 use citric_kernels::Isa;
 use citric_kernels::attention::{CacheType, HeadLayout};
 use citric_pool::HugeBuffer;
@@ -29,7 +29,8 @@ pub struct CacheGroup {
     pub page_bytes: usize,
 }
 
-/// Where a layer's keys and values lie in a page, or its part of a recurrent state.
+/// Where a layer's keys and values or its convolution's inputs lie in a page, or its part of a
+/// recurrent state.
 #[derive(Clone, Copy)]
 pub struct LayerCache {
     pub group: usize,
@@ -79,9 +80,9 @@ impl Cache {
     /// one's keys and values or state, unless another is yet to read them.
     pub fn rolling(config: &Config, isa: Isa) -> Self {
         let size = |index: usize| {
-            let LayerConfig { window, kv_heads, head_dim, delta_net, .. } = config.layers[index];
+            let LayerConfig { window, kv_heads, head_dim, mixer, .. } = config.layers[index];
             let is_read = config.layers.iter().any(|layer| layer.kv_source == Some(index));
-            (!is_read).then_some((window, kv_heads, head_dim, delta_net))
+            (!is_read).then_some((window, kv_heads, head_dim, mixer))
         };
         let earlier =
             |index| (0..index).find(|&other| size(other).is_some() && size(other) == size(index));
@@ -96,7 +97,9 @@ impl Cache {
         reuse: impl Fn(usize) -> Option<usize>,
     ) -> Self {
         let mut windows = Vec::new();
-        for layer in config.layers.iter().filter(|layer| layer.delta_net.is_none()) {
+        for layer in
+            config.layers.iter().filter(|layer| !matches!(layer.mixer, MixerKind::DeltaNet(_)))
+        {
             if !windows.contains(&layer.window) {
                 windows.push(layer.window);
             }
@@ -109,13 +112,18 @@ impl Cache {
                 layers.push(layers[source]);
                 continue;
             }
-            let (group, heads, head_bytes) = match layer.delta_net {
-                Some(net) => (windows.len(), net.key_heads, StateLayout::new(isa, net).bytes()),
-                None => (
-                    windows.iter().take_while(|&&window| window != layer.window).count(),
-                    layer.kv_heads,
-                    HeadLayout { isa, cache_type, head_dim: layer.head_dim }.page_bytes(),
-                ),
+            let group = windows.iter().take_while(|&&window| window != layer.window).count();
+            let (group, heads, head_bytes) = match layer.mixer {
+                MixerKind::Attention => {
+                    let layout = HeadLayout { isa, cache_type, head_dim: layer.head_dim };
+                    (group, layer.kv_heads, layout.page_bytes())
+                }
+                MixerKind::Convolution { .. } => {
+                    (group, 1, PAGE_TOKENS * config.hidden_size * size_of::<f32>())
+                }
+                MixerKind::DeltaNet(net) => {
+                    (windows.len(), net.key_heads, StateLayout::new(isa, net).bytes())
+                }
             };
             let place = LayerCache { group, head_bytes, offset: sizes[group], heads };
             sizes[group] = place.bytes().end;

@@ -28,15 +28,31 @@ pub struct Info {
     pub bytes_per_token: u64,
     /// The matrices, the exact head and the sketch, as laid out in memory.
     pub weight_bytes: u64,
+    /// Whether they are mapped from a cache file.
+    #[serde(rename = "mapped")]
+    pub is_mapped: bool,
     pub parameters: u64,
-    /// Weights in the decoder's matrices: the multiply-adds of one token, without the head.
+    /// The multiply-adds of one token, without the head.
     pub matrix_weights: u64,
+    #[serde(skip)]
+    pub experts: ExpertReads,
+}
+
+/// How experts make the bytes that a step reads grow with its rows.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ExpertReads {
+    /// Their share of the bytes of a step with one row.
+    pub share: f32,
+    /// The share of them that each row wakes.
+    pub woken: f32,
 }
 
 /// Bytes in memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Sizes {
     pub matrices: usize,
+    /// The experts' part of that which a token does not read.
+    pub unread: usize,
     pub head: usize,
 }
 
@@ -47,14 +63,20 @@ pub(crate) struct Verdict {
 }
 
 impl Info {
+    /// Without `sizes`, they are foretold from the file's headers.
     pub(crate) fn new(
         checkpoint: &Checkpoint,
         options: &Options,
-        sizes: Sizes,
+        sizes: Option<Sizes>,
         head: Verdict,
     ) -> Result<Self, Error> {
-        let (config, matrices) = (checkpoint.config(), checkpoint.matrices());
+        let config = checkpoint.config();
         let summary = citric_pack::summarize(checkpoint, options.weights, options.isa)?;
+        let sizes = sizes.unwrap_or(Sizes {
+            matrices: (summary.memory_bytes - summary.head_bytes) as usize,
+            unread: summary.unread_bytes as usize,
+            head: summary.head_bytes as usize,
+        });
         let (sketch_bytes, head_bytes_read) = match head.sketch {
             true => {
                 let [scan, record] = SketchHead::bytes(config.vocab_size, config.hidden_size);
@@ -63,6 +85,14 @@ impl Info {
             }
             false => (0, sizes.head),
         };
+        let bytes_per_token = sizes.matrices - sizes.unread + head_bytes_read;
+        let sparse =
+            config.layers.iter().find_map(|layer| layer.experts.filter(|it| it.used < it.count));
+        let experts = sparse.map_or_else(ExpertReads::default, |experts| {
+            let woken = experts.used as f32 / experts.count as f32;
+            let read = sizes.unread as f32 * woken / (1.0 - woken);
+            ExpertReads { share: read / bytes_per_token as f32, woken }
+        });
         Ok(Self {
             architecture: config.architecture.clone(),
             vocab_size: config.vocab_size,
@@ -77,10 +107,12 @@ impl Info {
                 CacheType::Int8 => "int8",
             },
             bits_per_weight: summary.bits_per_weight,
-            bytes_per_token: (sizes.matrices + head_bytes_read) as u64,
+            bytes_per_token: bytes_per_token as u64,
             weight_bytes: (sizes.matrices + sizes.head + sketch_bytes) as u64,
+            is_mapped: false,
             parameters: summary.parameters,
-            matrix_weights: matrices.iter().map(|(_, it)| (it.rows() * it.cols()) as u64).sum(),
+            matrix_weights: summary.active_weights,
+            experts,
         })
     }
 }

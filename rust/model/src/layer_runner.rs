@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::mem::swap;
 use std::ops::ControlFlow;
 
-use citric_checkpoint::{Checkpoint, Config, Linear, Role, Tensor, Weights};
+use citric_checkpoint::{Checkpoint, Config, Expert, Linear, Role, Tensor, Weights};
 use citric_kernels::Isa;
 use citric_kernels::matrix::STRIP;
 use citric_pack::Progress;
@@ -15,7 +15,7 @@ use citric_pool::Team;
 
 use crate::batch::{Batch, Pages};
 use crate::cache::Cache;
-use crate::linear::{Input, InputForm, Products, Rounded, joint_width};
+use crate::linear::{Input, InputForm, Products, Rounded, Routes, joint_width};
 use crate::ops::Ops;
 use crate::options::reference_rounding;
 use crate::profile::Profile;
@@ -90,7 +90,7 @@ impl LayerRunner {
         team: &Team,
         progress: &Progress,
     ) -> Result<Self, Error> {
-        let (config, isa) = (checkpoint.config(), options.isa);
+        let (config, isa) = (&options.config(checkpoint)?, options.isa);
         let weights = load::packed_weights(checkpoint, options, team, progress)?;
         let Ok(weights) = weights.try_map(|role, tensor| Ok::<_, Infallible>((role, tensor)));
         Ok(Self {
@@ -225,6 +225,28 @@ impl Products<Named> for Delegate<'_> {
             math.isa.gate(math.activation, gate, &both[token][both.width() - rows..]);
         });
         *self.gates_and_ups = both;
+        Ok(())
+    }
+
+    fn run_experts(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        experts: &[Expert<Named>],
+        routes: &Routes,
+        out: &mut Rows,
+    ) -> Result<(), Error> {
+        let (width, mut gated, mut results) =
+            (input.rows.width(), Rows::default(), Rows::default());
+        out.reshape(routes.rows().len(), width);
+        for (expert, slots) in routes.awake() {
+            let Expert { gate, up, down } = &experts[expert];
+            let own = Input { rows: input.rows.gather(&routes.rows()[slots.clone()]), ..input };
+            self.project_gated(ops, own, gate, up, &mut gated)?;
+            self.project(ops, Input::plain(&gated), &[down], &mut results)?;
+            out.values()[slots.start * width..slots.end * width]
+                .copy_from_slice(results.as_slice());
+        }
         Ok(())
     }
 }

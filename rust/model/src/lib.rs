@@ -37,17 +37,19 @@ pub use cache::CacheGroup;
 pub use check::{MatrixCheck, check_matrices};
 pub use error::Error;
 pub use head::{Candidate, Costs, Rescorer};
-pub use info::Info;
+pub use info::{ExpertReads, Info};
 pub use layer_runner::{LayerRunner, Multiply, Product, Stream};
-pub use options::{HeadChoice, KvChoice, Options};
+pub use options::{HeadChoice, KvChoice, Options, StorageChoice};
 
 use head::{ExactHead, SketchHead};
-use linear::{Kernels, Matrix};
+use linear::{Kernels, Matrix, Storage};
 use profile::Profile;
 use transformer::{Pass, State, Transformer};
 
 pub struct Model {
     transformer: Transformer<Matrix>,
+    /// All of its matrices' bytes.
+    storage: Storage,
     kernels: Kernels,
     state: State,
     exact: ExactHead,
@@ -90,9 +92,11 @@ impl Model {
 
     /// Runs one step, and writes its keys and values to the spans' pages. The outputs are numbered
     /// from 0 in the order of the spans, and last until the next step.
-    pub fn forward(&mut self, team: &Team, spans: &[Span]) {
+    pub fn forward(&mut self, team: &Team, spans: &[Span]) -> Result<(), Error> {
+        self.storage.check()?;
         let mut pass = Pass { team, products: &mut self.kernels, profile: &self.profile };
         let Ok(()) = self.transformer.forward(&mut pass, &mut self.state, spans);
+        self.storage.check()
     }
 
     /// The exact head's logits, `[outputs.len(), vocab_size]`.
@@ -100,7 +104,7 @@ impl Model {
         self.profile.start(team);
         let logits = self.exact.logits(team, &self.state.x, outputs)?;
         self.profile.lap(team, "exact head");
-        Ok(logits)
+        self.storage.check().map(|()| logits)
     }
 
     /// Whether [`Self::logits`] can begin at once. Beside a sketch, it first lays the head out.

@@ -30,6 +30,9 @@ impl Math {
             citric_checkpoint::Activation::Silu => Activation::Silu,
             citric_checkpoint::Activation::GeluTanh => Activation::GeluTanh,
             citric_checkpoint::Activation::ReluSquared => Activation::ReluSquared,
+            citric_checkpoint::Activation::Clamped { limit, slope, shift } => {
+                Activation::Clamped { limit, slope, shift }
+            }
         };
         Self {
             isa,

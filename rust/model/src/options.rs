@@ -29,10 +29,18 @@ pub enum KvChoice {
     F16,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StorageChoice {
+    Auto,
+    Memory,
+    Mapped,
+}
+
 pub struct Options<'a> {
     pub weights: Precision,
     pub head: HeadChoice,
     pub kv: KvChoice,
+    pub storage: StorageChoice,
     pub isa: Isa,
     pub context: Option<usize>,
     pub cache_dir: PathBuf,
@@ -40,9 +48,33 @@ pub struct Options<'a> {
     pub sketch_candidates: Option<usize>,
     /// Openings for the text that calibration samples. Called only at a first load.
     pub seed_prompts: &'a (dyn Fn() -> Vec<Vec<u32>> + Sync),
+    /// Tells the user something that a load is about to do.
+    pub note: &'a (dyn Fn(&str) + Sync),
+}
+
+impl Options<'static> {
+    /// Everything on `auto`, without seed prompts or notes.
+    pub fn new(isa: Isa, cache_dir: PathBuf) -> Self {
+        Self {
+            weights: Precision::Auto,
+            head: HeadChoice::Auto,
+            kv: KvChoice::Auto,
+            storage: StorageChoice::Auto,
+            isa,
+            context: None,
+            cache_dir,
+            sketch_candidates: None,
+            seed_prompts: &Vec::new,
+            note: &|_| (),
+        }
+    }
 }
 
 impl Options<'_> {
+    pub(crate) fn config(&self, checkpoint: &Checkpoint) -> Result<Config, Error> {
+        Ok(checkpoint.config().within(self.context(checkpoint.config())?))
+    }
+
     pub(crate) fn is_reference(&self) -> bool {
         self.weights == Precision::F32
     }

@@ -86,7 +86,13 @@ pub struct Selection<'a> {
     indices: Option<&'a [usize]>,
 }
 
-impl Selection<'_> {
+impl<'a> Selection<'a> {
+    /// Some of all rows.
+    pub fn gather(self, indices: &'a [usize]) -> Self {
+        assert!(self.indices.is_none());
+        self.rows.gather(indices)
+    }
+
     pub fn len(&self) -> usize {
         self.indices.map_or(self.rows.len(), <[_]>::len)
     }

@@ -6,11 +6,13 @@ use citric_pool::Team;
 
 use crate::batch::{Batch, Span};
 use crate::cache::Cache;
-use crate::layers::attention::{self, Attention, AttentionLayer};
-use crate::layers::delta_net::{self, DeltaNet};
+use crate::layers::attention::{Attention, AttentionLayer};
+use crate::layers::convolution::Convolution;
+use crate::layers::delta_net::DeltaNet;
+use crate::layers::experts::Experts;
 use crate::layers::per_layer::LayerInputs;
 use crate::layers::{Scratch, mlp};
-use crate::linear::Products;
+use crate::linear::{Input, Products};
 use crate::ops::{Math, Ops};
 use crate::profile::Profile;
 use crate::rows::Rows;
@@ -22,6 +24,8 @@ pub struct Transformer<M> {
     math: Math,
     attention: Attention,
     delta_net: DeltaNet,
+    convolution: Convolution,
+    experts: Experts,
     scratch: Scratch,
 }
 
@@ -54,6 +58,8 @@ impl<M: Sync> Transformer<M> {
             math: Math::new(config, isa, threads),
             attention: Attention::new(config, threads),
             delta_net: DeltaNet::new(threads),
+            convolution: Convolution::default(),
+            experts: Experts::new(threads),
             scratch: Scratch::default(),
         }
     }
@@ -109,33 +115,67 @@ impl<M: Sync> Transformer<M> {
         batch: &mut Batch,
         index: usize,
     ) -> Result<(), P::Error> {
-        let Self { config, weights, math, attention, delta_net, scratch } = self;
+        let Self { config, weights, math, attention, delta_net, convolution, experts, scratch } =
+            self;
         let (layer, ops) = (&weights.layers[index], Ops { team, math, profile });
+        // Once the last cache is written, a row that needs no logits affects nothing.
+        let is_last = is_last_to_cache(config, index);
+        let mut outputs = None;
 
-        match &layer.mixer {
+        let (output, sub_norm, post_norm) = match &layer.mixer {
             Mixer::Attention(weights) => {
                 let layer = &AttentionLayer { config, index, weights };
                 attention.project(ops, *products, weights, x)?;
                 attention.store(ops, layer, batch, cache);
-                if is_last_to_cache(config, index) {
-                    // From here on, a row that needs no logits affects nothing.
-                    let outputs = batch.keep_outputs();
-                    attention.keep(&outputs);
-                    layer_inputs.keep(&outputs);
-                    x.keep(&outputs);
+                if is_last {
+                    let rows = outputs.insert(batch.keep_outputs());
+                    attention.keep_positions(rows);
+                    attention.keep_queries(rows);
                 }
                 attention.attend(ops, layer, batch, cache, &mut scratch.inner);
-                attention::add_output(ops, *products, weights, x, scratch)?;
+                (&weights.output, &weights.sub_norm, &weights.post_norm)
             }
             Mixer::DeltaNet(weights) => {
                 delta_net.project(ops, *products, weights, x)?;
                 delta_net.recur(ops, (index, weights), batch, cache, &mut scratch.inner);
-                delta_net::add_output(ops, *products, weights, x, scratch)?;
+                (&weights.output, &None, &None)
             }
+            Mixer::Convolution(weights) => {
+                convolution.project(ops, *products, weights, x)?;
+                convolution.convolve(ops, (index, weights), batch, cache, &mut scratch.inner);
+                (&weights.output, &None, &weights.post_norm)
+            }
+        };
+        if is_last {
+            let rows = outputs.unwrap_or_else(|| {
+                let rows = batch.keep_outputs();
+                attention.keep_positions(&rows);
+                scratch.inner.keep(&rows);
+                rows
+            });
+            layer_inputs.keep(&rows);
+            x.keep(&rows);
         }
-        match &layer.ffn {
-            Ffn::Mlp(weights) => mlp::add(ops, *products, weights, x, scratch)?,
-        }
+        products.project(
+            ops,
+            Input::normed(&scratch.inner, sub_norm),
+            &[output],
+            &mut scratch.delta,
+        )?;
+        ops.add_residual(x, &scratch.delta, post_norm.as_ref());
+
+        let post_norm = match &layer.ffn {
+            Ffn::Mlp(weights) => {
+                mlp::run(ops, *products, weights, x, scratch)?;
+                &weights.post_norm
+            }
+            Ffn::Experts(weights) => {
+                experts.run(ops, *products, weights, x, scratch)?;
+                &weights.post_norm
+            }
+        };
+        ops.add_residual(x, &scratch.delta, post_norm.as_ref());
+
         if let Some(weights) = &layer.per_layer {
             layer_inputs.add(ops, *products, weights, index, x, scratch)?;
         }

@@ -14,10 +14,12 @@ fn predictions(model: &mut Model, team: &Team, tokens: &[u32]) -> Vec<u32> {
     let (prompt, rest) = tokens.split_at(tokens.len() / 2);
     for tokens in [prompt].into_iter().chain(rest.chunks(1)) {
         let (position, outputs) = (best.len(), tokens.len());
-        model.forward(
-            team,
-            &[Span { tokens, position, pages: &pages, state: None, outputs, drafted: 0 }],
-        );
+        model
+            .forward(
+                team,
+                &[Span { tokens, position, pages: &pages, state: None, outputs, drafted: 0 }],
+            )
+            .unwrap();
         for logits in model.logits(team, &Vec::from_iter(0..outputs)).unwrap().chunks(vocab) {
             best.push((0..vocab).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32);
         }
@@ -43,11 +45,7 @@ fn stories260k_gives_its_greedy_tokens() {
                 weights,
                 head: HeadChoice::Exact,
                 kv: KvChoice::F16,
-                isa,
-                context: None,
-                cache_dir: cache.path().into(),
-                sketch_candidates: None,
-                seed_prompts: &Vec::new,
+                ..Options::new(isa, cache.path().into())
             };
             let found = Pool::new(Some(2)).unwrap().run(|team| {
                 let quiet = |_: &str, _, _| ControlFlow::Continue(());

@@ -2,11 +2,11 @@
 //!
 //! Each is a safetensors file whose header opens with a checksum of all the rest. It is built
 //! under a lock and another name, then renamed, so a reader sees a whole file or none. One that is
-//! stale, damaged or of another version is simply built again, which is why nothing is synced.
+//! stale, damaged or of another version is simply built again. A large one is read through
+//! only when it has changed: see [`Stamp`].
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{io, thread};
@@ -20,6 +20,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
 use crate::progress::{Progress, report};
+use crate::stamp::Stamp;
 
 /// Raise this when the layout, or the values that packing gives, change.
 const VERSION: &str = "3";
@@ -33,26 +34,8 @@ const CHECKSUM_PIECE_BYTES: usize = 1 << 20;
 const DECLARATION_BYTES: usize = 192;
 const PAGE_BYTES: usize = 4096;
 
-/// The only tensor in a blob's file.
-const BLOB: &str = "data";
-
-/// Cached bytes, mapped from their file and aligned to a page.
-#[derive(Clone, Debug)]
-pub struct Blob(Bytes);
-
-impl Blob {
-    fn read(mut entries: Entries) -> Option<Self> {
-        Some(Self(entries.remove(BLOB)?.bytes))
-    }
-}
-
-impl Deref for Blob {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
+/// A smaller file is checked at every load, in a fraction of a second.
+const LEAST_STAMPED_BYTES: usize = if cfg!(test) { 1 << 20 } else { 1 << 30 };
 
 /// What the cache holds, or else the means to make it.
 pub enum Lookup<T, M = Claim> {
@@ -90,8 +73,14 @@ impl CacheFile {
         Self { source: format!("{}-{recipe}", file.source), is_optional: true, ..file }
     }
 
-    pub fn find_blob(self, team: &Team, progress: &Progress) -> Result<Lookup<Blob>> {
-        self.find(team, progress, Blob::read)
+    /// Whether there is a file of its name, sound or not.
+    pub fn exists(&self) -> bool {
+        self.path("safetensors").exists()
+    }
+
+    /// Makes it an error if the folder cannot be written.
+    pub fn required(self) -> Self {
+        Self { is_optional: false, ..self }
     }
 
     /// What `read` makes of a sound file. Waits if another process is building it.
@@ -130,8 +119,21 @@ impl CacheFile {
     fn load(&self, team: &Team) -> Option<Entries> {
         let file = Bytes::map(&self.path("safetensors")).ok()?;
         let entries = self.entries(&file)?;
-        (file.get(CHECKSUM_AT..CHECKSUM_END)? == checksum(&file, team).as_bytes())
-            .then_some(entries)
+        file.ask_for_huge_pages();
+        let stamp = self.stamp(&file);
+        if !stamp.as_ref().is_some_and(Stamp::is_kept) {
+            if file.get(CHECKSUM_AT..CHECKSUM_END)? != checksum(&file, team).as_bytes() {
+                return None;
+            }
+            // Without it the next load only takes longer.
+            let _ = stamp.map(|stamp| stamp.keep(file.file()));
+        }
+        Some(entries)
+    }
+
+    fn stamp(&self, file: &Bytes) -> Option<Stamp> {
+        let is_large = file.len() >= LEAST_STAMPED_BYTES;
+        is_large.then(|| Stamp::of(file.file(), self.path("stamp")).ok())?
     }
 
     fn entries(&self, file: &Bytes) -> Option<Entries> {
@@ -175,15 +177,6 @@ pub struct Claim {
     _lock: Lock,
     /// Stands in for a cache folder that cannot be written. The file's mapping outlives it.
     _temporary: Option<TempDir>,
-}
-
-impl Claim {
-    pub fn store_blob(self, bytes: &[u8], team: &Team) -> Result<Blob> {
-        let mut writer = Writer::new(self, [BLOB.into()])?;
-        let at = writer.declare(BLOB, "U8", [bytes.len(), 1]);
-        writer.write(at, bytes)?;
-        writer.finish(team, Blob::read)
-    }
 }
 
 /// The XXH3 of the XXH3s of each piece. The first piece is what comes before the checksum.
@@ -231,6 +224,11 @@ impl Writer {
         start
     }
 
+    /// Where the first tensor lies in the file.
+    pub fn data_start(&self) -> usize {
+        self.data_start
+    }
+
     pub fn write(&self, at: usize, bytes: &[u8]) -> Result<()> {
         platform::write_at(&self.partial, (self.data_start + at) as u64, bytes)
             .map_err(|cause| self.claim.file.error(cause))
@@ -249,6 +247,8 @@ impl Writer {
             platform::write_at(&self.partial, CHECKSUM_AT as u64, checksum.as_bytes())?;
             let (bytes, file) = (self.map()?, &self.claim.file);
             fs::rename(file.path("partial"), file.path("safetensors"))?;
+            bytes.ask_for_huge_pages();
+            file.stamp(&bytes).map_or(Ok(()), |stamp| stamp.keep(&self.partial))?;
             Ok(bytes)
         };
         self.read(seal(), read)
@@ -331,6 +331,27 @@ mod tests {
                     assert!(was_built(), "at byte {at}");
                 }
             }
+        });
+    }
+
+    #[test]
+    fn a_large_file_is_checked_when_it_has_changed_however_slyly() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("test.safetensors");
+        on_team(|team| {
+            let is_found = || {
+                matches!(cache_file(folder.path()).find_blob(team, &go_on), Ok(Lookup::Found(_)))
+            };
+            claim(folder.path(), team).store_blob(&vec![7; LEAST_STAMPED_BYTES], team).unwrap();
+            thread::sleep(Duration::from_millis(30));
+            assert!(is_found());
+            let file = File::options().write(true).open(&path).unwrap();
+            assert!(Stamp::of(&file, path.with_extension("stamp")).unwrap().is_kept());
+
+            let modified = file.metadata().unwrap().modified().unwrap();
+            platform::write_at(&file, LEAST_STAMPED_BYTES as u64, &[8]).unwrap();
+            file.set_modified(modified).unwrap();
+            assert!(!is_found());
         });
     }
 

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod blob;
 mod cache;
 pub mod encode;
 mod error;
@@ -15,12 +16,14 @@ mod policy;
 mod progress;
 mod quantize;
 mod sizes;
+mod stamp;
 mod summary;
 mod ternary;
 #[cfg(test)]
 mod testing;
 
-pub use cache::{Blob, CacheFile, Claim, Lookup};
+pub use blob::{Blob, BlobWriter};
+pub use cache::{CacheFile, Claim, Lookup};
 pub use error::Error;
 pub use matrix::rows_as_q8_0;
 pub use packing::{Importance, Packing, Plan, Request, find_weights, unrounded_weights};

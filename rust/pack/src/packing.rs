@@ -102,11 +102,12 @@ impl Packing {
         team: &Team,
         progress: &Progress,
     ) -> Result<()> {
+        self.refinable.retain(|(role, _)| importance.contains_key(role));
         let total = self.refinable.iter().map(|(_, matrix)| matrix.source_bytes()).sum();
         let mut done = 0;
         for (role, matrix) in &self.refinable {
             let on_bytes = |bytes| report(progress, "refining", done + bytes, total);
-            matrix.write(&self.writer, importance.get(role).map(Vec::as_slice), team, on_bytes)?;
+            matrix.write(&self.writer, Some(&importance[role]), team, on_bytes)?;
             done += matrix.source_bytes();
         }
         report(progress, "refining", total, total)

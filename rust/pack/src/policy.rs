@@ -56,7 +56,7 @@ impl Policy {
                 Precision::Q8 | Precision::F32 => false,
             };
         match tensor.format() {
-            _ if self.precision == Precision::F32 => None,
+            _ if self.precision == Precision::F32 || role.is_router() => None,
             Some(format) if narrow && format.max_code() > Format::Q4.max_code() => Some(Form::Q4_0),
             Some(_) => None,
             None => Some(if narrow { Form::Q4_0 } else { Form::Q8_0 }),
@@ -65,7 +65,7 @@ impl Policy {
 
     /// Whether the matrix holds BitNet's master weights, which stand for their ternary rounding.
     pub fn is_master(self, role: Role) -> bool {
-        self.has_master_weights && role != Role::Head
+        self.has_master_weights && role != Role::Head && !role.is_router()
     }
 
     /// Every projection is listed, so that a new one cannot become 4-bit unnoticed.
@@ -76,8 +76,9 @@ impl Policy {
             Role::PerLayerInputs => self.has_sensitive_outputs,
             Role::Layer { projection, .. } => match projection {
                 Down | PerLayerOutput => self.has_sensitive_outputs,
-                DeltaBeta | DeltaAlpha => true,
-                DeltaQkv | DeltaGate | DeltaOutput => false,
+                DeltaBeta | DeltaAlpha | HeadGates | Router => true,
+                DeltaQkv | DeltaGate | DeltaOutput | ConvInput | ConvOutput => false,
+                ExpertGate(_) | ExpertUp(_) | ExpertDown(_) => false,
                 Query | Key | Value | Output | Gate | Up | PerLayerGate => false,
             },
         }

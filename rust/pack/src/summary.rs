@@ -28,6 +28,12 @@ pub struct Summary {
     pub memory_bytes: u64,
     /// The head's part of that.
     pub head_bytes: u64,
+    /// The experts' part that a token does not read, on average.
+    #[serde(skip)]
+    pub unread_bytes: u64,
+    /// The weights that a token meets in the decoder's matrices.
+    #[serde(skip)]
+    pub active_weights: u64,
     /// Of the decoder's matrices once packed, scales included.
     pub bits_per_weight: f64,
 }
@@ -66,11 +72,15 @@ pub fn summarize(checkpoint: &Checkpoint, precision: Precision, isa: Isa) -> Res
         types.count(&per_layer.table, None);
     }
     let (mut memory_bytes, mut matrix_bytes, mut weights) = (head.bytes(), 0, 0);
+    let (mut unread_bytes, mut active_weights) = (0.0, 0.0);
     for &(role, ref tensor) in &matrices {
         let layout = layout_of(role, tensor)?;
         types.count(tensor, Some(layout));
         memory_bytes += layout.bytes();
         weights += tensor.rows() * tensor.cols();
+        let share = checkpoint.config().share_of_tokens(role);
+        unread_bytes += (1.0 - share) * layout.bytes() as f64;
+        active_weights += share * (tensor.rows() * tensor.cols()) as f64;
         matrix_bytes += match (packed_form(role, tensor), layout.format()) {
             (Some(form), _) => packed_bytes(tensor, form),
             // A byte for each trit says nothing of the model's size.
@@ -90,6 +100,8 @@ pub fn summarize(checkpoint: &Checkpoint, precision: Precision, isa: Isa) -> Res
         types,
         memory_bytes: memory_bytes as u64,
         head_bytes: head.bytes() as u64,
+        unread_bytes: unread_bytes.round() as u64,
+        active_weights: active_weights.round() as u64,
         bits_per_weight: 8.0 * matrix_bytes as f64 / weights as f64,
     })
 }

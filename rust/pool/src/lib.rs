@@ -14,7 +14,7 @@ mod team;
 
 use std::sync::Mutex;
 
-pub use memory::HugeBuffer;
+pub use memory::{HUGE_PAGE, HugeBuffer};
 pub use platform::{available_memory, default_threads};
 pub use split::{PerWorker, Tile};
 pub use team::Team;

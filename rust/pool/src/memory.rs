@@ -7,7 +7,7 @@ use memmap2::MmapMut;
 
 use crate::{Team, platform};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Zeroed bytes that start on a huge page and become resident as they are written.
 pub struct HugeBuffer {

@@ -98,6 +98,25 @@ impl Team<'_> {
             job(Tile { base: &base, width, rows, cols, owns: PhantomData }, worker);
         });
     }
+
+    /// As [`Self::for_each_tile`], for bands of rows of any heights, which must rise and not
+    /// overlap. It calls `job(band, tile, worker)`.
+    pub fn for_each_band_tile<T: Send>(
+        &self,
+        grid: &mut [T],
+        width: usize,
+        (bands, cols): (&[Range<usize>], usize),
+        job: impl Fn(usize, Tile<T>, usize) + Sync,
+    ) {
+        let edges = bands.iter().flat_map(|band| [band.start, band.end]);
+        assert!(edges.chain([grid.len() / width]).is_sorted());
+        let (across, base) = (width.div_ceil(cols), Base(grid.as_mut_ptr()));
+        self.for_each(bands.len() * across, |item, worker| {
+            let (band, left) = (item / across, item % across * cols);
+            let (rows, cols) = (bands[band].clone(), left..width.min(left + cols));
+            job(band, Tile { base: &base, width, rows, cols, owns: PhantomData }, worker);
+        });
+    }
 }
 
 /// Scratch space, one for each worker.

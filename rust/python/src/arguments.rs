@@ -1,7 +1,7 @@
 //! Python's strings and unbounded integers, as the engine's types.
 
 use citric_engine::Error;
-use citric_model::{HeadChoice, Isa, KvChoice, Options, Precision};
+use citric_model::{HeadChoice, Isa, KvChoice, Options, Precision, StorageChoice};
 use pyo3::PyResult;
 
 use crate::errors::{machine_error, raise};
@@ -45,6 +45,15 @@ pub fn precision(weights: &str) -> PyResult<Precision> {
     }
 }
 
+pub fn storage(storage: &str) -> PyResult<StorageChoice> {
+    match storage {
+        "auto" => Ok(StorageChoice::Auto),
+        "memory" => Ok(StorageChoice::Memory),
+        "mapped" => Ok(StorageChoice::Mapped),
+        _ => refuse("storage", r#""auto", "memory" or "mapped""#, format!("{storage:?}")),
+    }
+}
+
 /// The options that decide how a model is laid out; the rest are left empty.
 pub fn layout(
     weights: &str,
@@ -66,10 +75,7 @@ pub fn layout(
             "f16" => KvChoice::F16,
             _ => refuse("kv", r#""auto", "int8" or "f16""#, format!("{kv:?}"))?,
         },
-        isa: isa()?,
         context: optional_positive("context", context)?,
-        cache_dir: Default::default(),
-        sketch_candidates: None,
-        seed_prompts: &Vec::new,
+        ..Options::new(isa()?, Default::default())
     })
 }

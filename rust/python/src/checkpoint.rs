@@ -41,6 +41,7 @@ impl Checkpoint {
         facts.set_item("vocab_size", config.vocab_size)?;
         facts.set_item("context", config.context)?;
         facts.set_item("bos_token", config.bos_token)?;
+        facts.set_item("has_experts", config.layers.iter().any(|layer| layer.experts.is_some()))?;
         facts.set_item("needs_bos", config.needs_bos)?;
         facts.set_item("stop_tokens", &config.stop_tokens)?;
         Ok(facts)

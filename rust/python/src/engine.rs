@@ -31,7 +31,7 @@ impl Engine {
     #[pyo3(signature = (
         checkpoint, *, cache_dir, weights="auto", head="auto", kv="auto", kv_budget=None,
         prefix_cache=true, threads=None, context=None, step_tokens=None, sketch_candidates=None,
-        seed_prompts=None, progress=None,
+        storage="auto", seed_prompts=None, progress=None,
     ))]
     #[expect(clippy::too_many_arguments)]
     fn new<'py>(
@@ -47,12 +47,14 @@ impl Engine {
         context: Option<Int>,
         step_tokens: Option<Int>,
         sketch_candidates: Option<Int>,
+        storage: &str,
         seed_prompts: Option<Bound<'py, PyAny>>,
         progress: Option<Bound<'py, PyAny>>,
     ) -> PyResult<Self> {
         let options = Options {
             cache_dir,
             sketch_candidates: optional_positive("sketch_candidates", sketch_candidates)?,
+            storage: arguments::storage(storage)?,
             ..arguments::layout(weights, head, kv, context)?
         };
         let step_tokens = optional_positive("step_tokens", step_tokens)?;
@@ -64,7 +66,11 @@ impl Engine {
         };
         let (engine, info) =
             Callbacks { progress, seed_prompts, multiply: None }.serve(py, |line| {
-                let options = Options { seed_prompts: &|| line.seed_prompts(), ..options };
+                let options = Options {
+                    seed_prompts: &|| line.seed_prompts(),
+                    note: &|text| line.note(text),
+                    ..options
+                };
                 let progress = |stage: &str, done, total| line.progress(stage, done, total);
                 citric_engine::Engine::load(&checkpoint.0, &options, &settings, &progress)
             })?;

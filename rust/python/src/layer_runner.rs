@@ -25,21 +25,28 @@ pub struct LayerRunner {
 impl LayerRunner {
     #[new]
     #[pyo3(signature = (
-        checkpoint, *, cache_dir, weights="f32", threads=None, seed_prompts=None, progress=None,
+        checkpoint, *, cache_dir, weights="f32", threads=None, context=None, seed_prompts=None,
+        progress=None,
     ))]
+    #[expect(clippy::too_many_arguments)]
     fn new<'py>(
         py: Python<'py>,
         checkpoint: &Checkpoint,
         cache_dir: PathBuf,
         weights: &str,
         threads: Option<Int>,
+        context: Option<Int>,
         seed_prompts: Option<Bound<'py, PyAny>>,
         progress: Option<Bound<'py, PyAny>>,
     ) -> PyResult<Self> {
-        let options = Options { cache_dir, ..layout(weights, "exact", "auto", None)? };
+        let options = Options { cache_dir, ..layout(weights, "exact", "auto", context)? };
         let threads = optional_positive("threads", threads)?;
         Callbacks { progress, seed_prompts, multiply: None }.serve(py, |relay| {
-            let options = Options { seed_prompts: &|| relay.seed_prompts(), ..options };
+            let options = Options {
+                seed_prompts: &|| relay.seed_prompts(),
+                note: &|text| relay.note(text),
+                ..options
+            };
             let pool = Pool::new(threads)?;
             let progress = |stage: &str, done, total| relay.progress(stage, done, total);
             let runner = pool.run(|team| {

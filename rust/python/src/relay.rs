@@ -28,6 +28,7 @@ pub struct Callbacks<'py> {
 /// What the working thread wants of Python.
 enum Call {
     Progress(String, u64, u64),
+    Note(String, Sender<()>),
     SeedPrompts(Sender<Vec<Vec<u32>>>),
     Multiply(Product, Sender<Product>),
 }
@@ -43,6 +44,11 @@ impl Relay<'_> {
     pub fn progress(&self, stage: &str, done: u64, total: u64) -> ControlFlow<()> {
         let _ = self.calls.send(Call::Progress(stage.into(), done, total));
         self.should_continue()
+    }
+
+    /// Returns once the note is logged.
+    pub fn note(&self, text: &str) {
+        self.ask(|done| Call::Note(text.into(), done))
     }
 
     /// If the callback raises, the next report of progress ends the work before it can cache
@@ -91,7 +97,7 @@ impl Callbacks<'_> {
             let mut serve = || loop {
                 let inbox = &mut inbox;
                 match py.detach(move || inbox.recv_timeout(SIGNAL_INTERVAL)) {
-                    Ok(call) => call_python(py, || self.answer(call))?,
+                    Ok(call) => call_python(py, || self.answer(py, call))?,
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return PyResult::Ok(()),
                 }
@@ -108,12 +114,17 @@ impl Callbacks<'_> {
         })
     }
 
-    fn answer(&self, call: Call) -> PyResult<()> {
+    fn answer(&self, py: Python, call: Call) -> PyResult<()> {
         match call {
             Call::Progress(stage, done, total) => {
                 if let Some(progress) = &self.progress {
                     progress.call1((stage, done, total))?;
                 }
+            }
+            Call::Note(text, done) => {
+                let logger = py.import("logging")?.call_method1("getLogger", ("citric_rs",))?;
+                logger.call_method1("warning", ("%s", text))?;
+                let _ = done.send(());
             }
             Call::SeedPrompts(answer) => {
                 let prompts = self.seed_prompts.as_ref().map(|prompts| prompts.call0()?.extract());

@@ -10,7 +10,7 @@ use crate::read::checks::{checked, finite_values};
 use crate::read::source::{Entries, Entry};
 use crate::tensor::encoding::Encoding;
 use crate::tensor::form::Form;
-use crate::tensor::interleave;
+use crate::tensor::rows::RowOrder;
 use crate::{Config, Error, Linear, Norm, Result, Tensor};
 
 /// Takes the tensors out of `entries` one by one, so that any left over are unknown.
@@ -44,10 +44,12 @@ impl Binder<'_> {
             Projections::Packed { divide } => self.packed(stem, rows, cols, divide)?,
         };
         let mut bias = has_bias.then(|| self.vector(&format!("{stem}.bias"), rows)).transpose()?;
-        if let (Some(bias), Some(head_dim)) = (&mut bias, interleaved) {
-            *bias = (0..rows).map(|row| bias[interleave(row, head_dim)]).collect();
+        let order =
+            interleaved.map_or(RowOrder::Plain, |head_dim| RowOrder::Interleaved { head_dim });
+        if let Some(bias) = &mut bias {
+            *bias = (0..rows).map(|row| bias[order.stored(row)]).collect();
         }
-        Ok(Linear { weight: weight.with_interleaving(interleaved), bias })
+        Ok(Linear { weight: weight.in_order(order), bias })
     }
 
     fn citric(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Tensor> {
@@ -116,7 +118,7 @@ impl Binder<'_> {
         Ok(finite_values(&self.tensor(name, &[1])?)?[0])
     }
 
-    fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
+    pub fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let mut entry = self.take(name)?;
         if self.layout.projections == Projections::Citric {
             let (len, bytes) = (shape.iter().product::<usize>(), entry.bytes.len());
@@ -130,7 +132,7 @@ impl Binder<'_> {
         checked(name, entry, shape)
     }
 
-    fn take(&mut self, name: &str) -> Result<Entry> {
+    pub fn take(&mut self, name: &str) -> Result<Entry> {
         self.entries.remove(name).ok_or_else(|| Error::MissingTensor(name.into()))
     }
 }

@@ -1,7 +1,6 @@
 //! The tensors of a Gated DeltaNet layer.
 
 use super::binder::Binder;
-use crate::read::source::Entry;
 use crate::{DeltaNet, DeltaNetConfig, Linear, Result, Tensor};
 
 impl Binder<'_> {
@@ -20,11 +19,7 @@ impl Binder<'_> {
             sizes,
             norm: self.norm(&name(self.layout.names.attention_norm), hidden)?,
             qkv: self.linear(&name(names.qkv), [sizes.channels(), hidden], false, None)?,
-            convolution: self.convolution(
-                &name(names.convolution),
-                sizes.channels(),
-                sizes.taps,
-            )?,
+            convolution: self.taps(&name(names.convolution), sizes.channels(), sizes.taps)?,
             beta: self.linear(&name(names.beta), [heads, hidden], false, None)?,
             alpha: Linear { bias: Some(self.vector(&name(names.alpha_bias), heads)?), ..alpha },
             decay_rates: stored_rates.map(rate).collect(),
@@ -36,17 +31,5 @@ impl Binder<'_> {
             output,
             output_order: if is_rotated { layout.rotated_order } else { layout.order },
         })
-    }
-
-    /// Files have each channel's taps together. The result has each tap's channels together.
-    fn convolution(&mut self, stem: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {
-        let (name, len) = (format!("{stem}.weight"), channels * taps);
-        if let Some(Entry { shape, .. }) = self.entries.get_mut(&name)
-            && (*shape == [channels, 1, taps] || *shape == [channels, taps])
-        {
-            *shape = vec![len];
-        }
-        let stored = self.vector(&name, len)?;
-        Ok((0..len).map(|index| stored[index % channels * taps + index / channels]).collect())
     }
 }

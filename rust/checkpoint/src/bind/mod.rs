@@ -1,15 +1,18 @@
 //! Gives each of a file's tensors its place in the transformer, and checks its shape.
 
 mod binder;
+mod convolution;
 mod delta_net;
+mod experts;
 pub mod forms;
 
 use self::binder::Binder;
 use crate::model::layout::Layout;
+use crate::model::names::MlpNames;
 use crate::read::source::Entries;
 use crate::{
-    Attention, Config, Error, Ffn, KeyValue, Layer, LayerConfig, Linear, Mixer, Mlp, PerLayerGate,
-    PerLayerInputs, Result, Tensor, Weights,
+    Attention, Config, Error, Ffn, KeyValue, Layer, LayerConfig, Linear, Mixer, MixerKind, Mlp,
+    Norm, PerLayerGate, PerLayerInputs, Result, Tensor, Weights,
 };
 
 /// The weights, and how many numbers they hold. A tied head counts once.
@@ -77,11 +80,22 @@ impl Binder<'_> {
         let per_layer_size = self.config.per_layer_input_size;
         let scalar = format!("{prefix}{}", names.scalar);
         Ok(Layer {
-            mixer: match layer.delta_net {
-                Some(sizes) => Mixer::DeltaNet(self.delta_net(prefix, sizes)?),
-                None => Mixer::Attention(self.attention(prefix, layer)?),
+            mixer: match layer.mixer {
+                MixerKind::Attention => Mixer::Attention(self.attention(prefix, layer)?),
+                MixerKind::DeltaNet(sizes) => Mixer::DeltaNet(self.delta_net(prefix, sizes)?),
+                MixerKind::Convolution { taps } => {
+                    Mixer::Convolution(self.convolution(prefix, taps)?)
+                }
             },
-            ffn: Ffn::Mlp(self.mlp(prefix, layer.mlp_size)?),
+            ffn: match layer.experts {
+                Some(sizes) => Ffn::Experts(self.experts(prefix, sizes, layer.mlp_size)?),
+                None => {
+                    let norm =
+                        self.norm(&format!("{prefix}{}", names.mlp_norm), self.config.hidden_size)?;
+                    let post_norm = features.post_norms.then_some(names.post_mlp_norm);
+                    Ffn::Mlp(self.mlp(prefix, names.mlp, layer.mlp_size, norm, post_norm)?)
+                }
+            },
             per_layer: per_layer_size.map(|size| self.per_layer_gate(prefix, size)).transpose()?,
             scalar: features.layer_scalar.then(|| self.scalar(&scalar)).transpose()?,
         })
@@ -89,17 +103,19 @@ impl Binder<'_> {
 
     fn attention(&mut self, prefix: &str, layer: &LayerConfig) -> Result<Attention<Tensor>> {
         let Layout { names, features, interleaved, .. } = self.layout;
-        let LayerConfig { heads, head_dim, kv_source, .. } = *layer;
+        let LayerConfig { heads, head_dim, keys_as_values, kv_source, .. } = *layer;
         let (hidden, attended) = (self.config.hidden_size, heads * head_dim);
         let [queries, keys, _] = layer.attention_rows(self.config.attention_gate);
         let name = |name: &str| format!("{prefix}{name}");
         let rotary = interleaved.then_some(head_dim);
 
         let key_value = if kv_source.is_none() {
+            let value = (!keys_as_values)
+                .then(|| self.linear(&name(names.value), [keys, hidden], features.qkv_bias, None));
             Some(KeyValue {
                 key: self.linear(&name(names.key), [keys, hidden], features.qkv_bias, rotary)?,
                 key_norm: self.norm_if(features.head_norms, &name(names.key_norm), head_dim)?,
-                value: self.linear(&name(names.value), [keys, hidden], features.qkv_bias, None)?,
+                value: value.transpose()?,
             })
         } else {
             // Published files keep these although nothing reads them.
@@ -108,11 +124,16 @@ impl Binder<'_> {
             }
             None
         };
+        let head_gates = features
+            .head_gates
+            .then(|| self.linear(&name(names.head_gates), [heads, hidden], false, None));
         Ok(Attention {
             norm: self.norm(&name(names.attention_norm), hidden)?,
             query: self.linear(&name(names.query), [queries, hidden], features.qkv_bias, rotary)?,
             query_norm: self.norm_if(features.head_norms, &name(names.query_norm), head_dim)?,
             key_value,
+            sinks: features.sinks.then(|| self.vector(&name(names.sinks), heads)).transpose()?,
+            head_gates: head_gates.transpose()?,
             sub_norm: self.norm_if(
                 features.sub_norms,
                 &name(names.attention_sub_norm),
@@ -132,16 +153,23 @@ impl Binder<'_> {
         })
     }
 
-    fn mlp(&mut self, prefix: &str, size: usize) -> Result<Mlp<Tensor>> {
+    fn mlp(
+        &mut self,
+        prefix: &str,
+        MlpNames { gate, up, down }: MlpNames,
+        size: usize,
+        norm: Norm,
+        post_norm: Option<&str>,
+    ) -> Result<Mlp<Tensor>> {
         let (Layout { names, features, .. }, hidden) = (self.layout, self.config.hidden_size);
         let name = |name: &str| format!("{prefix}{name}");
         Ok(Mlp {
-            norm: self.norm(&name(names.mlp_norm), hidden)?,
-            gate: self.linear(&name(names.gate), [size, hidden], features.mlp_bias, None)?,
-            up: self.linear(&name(names.up), [size, hidden], features.mlp_bias, None)?,
+            norm,
+            gate: self.linear(&name(gate), [size, hidden], features.mlp_bias, None)?,
+            up: self.linear(&name(up), [size, hidden], features.mlp_bias, None)?,
             sub_norm: self.norm_if(features.sub_norms, &name(names.mlp_sub_norm), size)?,
-            down: self.linear(&name(names.down), [hidden, size], features.mlp_bias, None)?,
-            post_norm: self.norm_if(features.post_norms, &name(names.post_mlp_norm), hidden)?,
+            down: self.linear(&name(down), [hidden, size], features.mlp_bias, None)?,
+            post_norm: post_norm.map(|stem| self.norm(&name(stem), hidden)).transpose()?,
         })
     }
 

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::role::Role;
 use super::rope::Rope;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -28,6 +29,7 @@ pub struct Config {
     pub value_norm: bool,
     /// Whether each query head is followed by as many rows that gate its result.
     pub attention_gate: bool,
+    pub query_growth: Option<QueryGrowth>,
     pub logit_softcap: Option<f32>,
     /// Width of the embedding that each layer gets of its own.
     pub per_layer_input_size: Option<usize>,
@@ -36,22 +38,43 @@ pub struct Config {
     /// Whether prompts must start with `bos_token`, even if the tokenizer's files do not add it.
     pub needs_bos: bool,
     pub stop_tokens: Vec<u32>,
+    /// Tokens that must never be sampled.
+    pub suppressed_tokens: Vec<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+impl Config {
+    /// The config for sequences of at most `context` positions, which LongRoPE depends on.
+    pub fn within(&self, context: usize) -> Self {
+        Self { ropes: self.ropes.iter().map(|rope| rope.within(context)).collect(), ..self.clone() }
+    }
+
+    /// The share of tokens that meet a matrix, on average.
+    pub fn share_of_tokens(&self, role: Role) -> f64 {
+        match role.layer().and_then(|index| self.layers[index].experts) {
+            Some(experts) if role.is_expert() => experts.used as f64 / experts.count as f64,
+            _ => 1.0,
+        }
+    }
+}
+
+/// Only attention reads the fields from `heads` to `kv_source`, but a convolution has a `window` too.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct LayerConfig {
+    pub mixer: MixerKind,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    pub mlp_size: usize,
     /// Position `p` sees `p - window + 1 ..= p`.
     pub window: Option<usize>,
     /// An index into [`Config::ropes`], unless the layer leaves queries and keys unrotated.
     pub rope: Option<usize>,
+    /// Whether one projection gives both the keys and the values.
+    pub keys_as_values: bool,
     /// The earlier layer whose keys and values this one reads, having none of its own.
     pub kv_source: Option<usize>,
-    /// Takes the place of attention. Of the other fields only `mlp_size` then counts.
-    pub delta_net: Option<DeltaNetConfig>,
+    /// Of the MLP that every token passes. It is 0 in a layer that has only experts.
+    pub mlp_size: usize,
+    pub experts: Option<ExpertsConfig>,
 }
 
 impl LayerConfig {
@@ -59,6 +82,57 @@ impl LayerConfig {
     pub fn attention_rows(&self, has_gate: bool) -> [usize; 3] {
         let queries = self.heads * (1 + usize::from(has_gate));
         [queries, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_dim)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum MixerKind {
+    Attention,
+    DeltaNet(DeltaNetConfig),
+    /// A short convolution, which sees as many positions as it has taps.
+    Convolution {
+        taps: usize,
+    },
+}
+
+impl MixerKind {
+    /// The [`LayerConfig::window`] of such a layer, given the one that attention would have.
+    pub(crate) fn window(self, attention: Option<usize>) -> Option<usize> {
+        if let Self::Convolution { taps } = self { Some(taps) } else { attention }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct ExpertsConfig {
+    pub count: usize,
+    /// How many each token passes.
+    pub used: usize,
+    /// The width of each.
+    pub size: usize,
+    pub scores: Scores,
+    /// Whether the chosen experts' scores are divided by their sum, to give their weights.
+    pub normalized: bool,
+    /// Multiplies the weights.
+    pub scale: f32,
+}
+
+/// How a router's logits become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Scores {
+    Softmax,
+    Sigmoid,
+}
+
+/// Multiplies queries by `1 + rate * ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct QueryGrowth {
+    pub rate: f32,
+    pub period: usize,
+}
+
+impl QueryGrowth {
+    pub fn at(self, position: usize) -> f32 {
+        1.0 + self.rate * ((position / self.period) as f32).ln_1p()
     }
 }
 
@@ -89,12 +163,18 @@ impl DeltaNetConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Activation {
     Silu,
     GeluTanh,
     ReluSquared,
+    /// `g * sigmoid(slope * g) * (clamp(up, -limit, limit) + shift)`, with `g = min(gate, limit)`
+    Clamped {
+        limit: f32,
+        slope: f32,
+        shift: f32,
+    },
 }
 
 /// The model was trained with each projection's input rounded to int8, under one scale a token.

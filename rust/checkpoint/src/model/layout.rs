@@ -8,7 +8,17 @@ use super::weights::HeadOrder;
 pub struct Features {
     pub qkv_bias: bool,
     pub output_bias: bool,
+    /// On every matrix of the feed-forward network, a router included.
     pub mlp_bias: bool,
+    /// A score for each head that takes part in the softmax, and has no value.
+    pub sinks: bool,
+    /// A projection that gates each head's result.
+    pub head_gates: bool,
+    /// A bias that sways which experts are chosen, but not their weights.
+    pub choice_bias: bool,
+    /// The experts and the MLP beside them each have norms of their own, as has the router.
+    /// Otherwise that MLP is a shared expert, with a gate.
+    pub separate_experts: bool,
     /// Norms on each query head and key head.
     pub head_norms: bool,
     /// Norms on the inputs of `output` and `down`.
@@ -26,6 +36,10 @@ impl Features {
         qkv_bias: false,
         output_bias: false,
         mlp_bias: false,
+        sinks: false,
+        head_gates: false,
+        choice_bias: false,
+        separate_experts: false,
         head_norms: false,
         sub_norms: false,
         post_norms: false,
@@ -60,6 +74,8 @@ pub struct Layout {
     pub norm_offset: f32,
     /// Whether Q and K have RoPE's pairs side by side.
     pub interleaved: bool,
+    /// Whether stacked experts have their rows of gate and up in turn, and floats transposed.
+    pub alternating_experts: bool,
     pub delta_net: DeltaNetLayout,
 }
 

@@ -1,9 +1,11 @@
 //! What a model is, whichever kind of file it came in.
 
 pub mod config;
+mod families;
 pub mod family;
 pub mod layout;
 pub mod names;
 pub mod role;
 pub mod rope;
+mod visit;
 pub mod weights;

@@ -20,7 +20,10 @@ pub enum Projection {
     Query,
     Key,
     Value,
+    HeadGates,
     Output,
+    ConvInput,
+    ConvOutput,
     DeltaQkv,
     DeltaGate,
     DeltaBeta,
@@ -29,6 +32,11 @@ pub enum Projection {
     Gate,
     Up,
     Down,
+    Router,
+    /// With the expert's number, as are the next two.
+    ExpertGate(usize),
+    ExpertUp(usize),
+    ExpertDown(usize),
     PerLayerGate,
     PerLayerOutput,
 }
@@ -49,6 +57,15 @@ impl Role {
         }
     }
 
+    pub fn is_router(self) -> bool {
+        self.projection() == Some(Projection::Router)
+    }
+
+    pub fn is_expert(self) -> bool {
+        use Projection::{ExpertDown, ExpertGate, ExpertUp};
+        matches!(self.projection(), Some(ExpertGate(_) | ExpertUp(_) | ExpertDown(_)))
+    }
+
     /// Whether it is one of the small matrices that steer a layer, which conversion keeps at 8
     /// bits: those of the layers' own inputs, and of a recurrence's gates.
     pub fn is_auxiliary(self) -> bool {
@@ -62,8 +79,8 @@ impl Role {
 
     /// Whether its results are added to the residual stream.
     pub fn writes_residual(self) -> bool {
-        use Projection::{DeltaOutput, Down, Output, PerLayerOutput};
-        matches!(self.projection(), Some(Output | DeltaOutput | Down | PerLayerOutput))
+        use Projection::{ConvOutput, DeltaOutput, Down, Output, PerLayerOutput};
+        matches!(self.projection(), Some(Output | ConvOutput | DeltaOutput | Down | PerLayerOutput))
     }
 }
 
@@ -72,18 +89,21 @@ impl fmt::Display for Role {
         match self {
             Self::Head => f.write_str("head"),
             Self::PerLayerInputs => f.write_str("per_layer.projection"),
-            Self::Layer { index, projection } => write!(f, "layers.{index}.{}", projection.name()),
+            Self::Layer { index, projection } => write!(f, "layers.{index}.{projection}"),
         }
     }
 }
 
-impl Projection {
-    fn name(self) -> &'static str {
-        match self {
+impl fmt::Display for Projection {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
             Self::Query => "query",
             Self::Key => "key",
             Self::Value => "value",
+            Self::HeadGates => "head_gates",
             Self::Output => "output",
+            Self::ConvInput => "conv.input",
+            Self::ConvOutput => "conv.output",
             Self::DeltaQkv => "delta.qkv",
             Self::DeltaGate => "delta.gate",
             Self::DeltaBeta => "delta.beta",
@@ -92,8 +112,12 @@ impl Projection {
             Self::Gate => "gate",
             Self::Up => "up",
             Self::Down => "down",
+            Self::Router => "router",
+            Self::ExpertGate(expert) => return write!(f, "experts.{expert}.gate"),
+            Self::ExpertUp(expert) => return write!(f, "experts.{expert}.up"),
+            Self::ExpertDown(expert) => return write!(f, "experts.{expert}.down"),
             Self::PerLayerGate => "per_layer.gate",
             Self::PerLayerOutput => "per_layer.projection",
-        }
+        })
     }
 }

@@ -13,12 +13,37 @@ pub struct Rope {
     pub magnitude: f32,
     /// The positions that its scaling was made to reach, or 0.
     pub context: usize,
+    /// LongRoPE's other frequencies, and the longest context that they serve.
+    pub short: Option<(Vec<f32>, usize)>,
 }
 
 impl From<Vec<f32>> for Rope {
     fn from(frequencies: Vec<f32>) -> Self {
-        Self { frequencies, magnitude: 1.0, context: 0 }
+        Self { frequencies, magnitude: 1.0, context: 0, short: None }
     }
+}
+
+impl Rope {
+    /// `transformers` switches by a sequence's length so far. Only a switch by the context, as in
+    /// llama.cpp, keeps the cached keys valid.
+    pub(super) fn within(&self, context: usize) -> Self {
+        match &self.short {
+            Some((short, most)) if context <= *most => {
+                Self { frequencies: short.clone(), ..self.clone() }
+            }
+            _ => self.clone(),
+        }
+    }
+
+    /// LongRoPE: each pair has one divisor for contexts up to `original_context`, and another beyond.
+    pub(crate) fn long(self, short: &[f32], long: &[f32], original_context: usize) -> Self {
+        let short = Some((divided(&self.frequencies, short), original_context));
+        Self { frequencies: divided(&self.frequencies, long), short, ..self }
+    }
+}
+
+pub fn divided(frequencies: &[f32], divisors: &[f32]) -> Vec<f32> {
+    frequencies.iter().zip(divisors).map(|(frequency, divisor)| frequency / divisor).collect()
 }
 
 pub fn plain(theta: f32, dims: usize) -> Vec<f32> {
@@ -93,6 +118,7 @@ impl Yarn {
             frequencies,
             magnitude: self.magnitude.unwrap_or(grown(above) / grown(below)),
             context: (self.original_context as f32 * self.factor).min(2e9) as usize,
+            short: None,
         }
     }
 }

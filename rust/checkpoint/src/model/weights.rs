@@ -1,9 +1,6 @@
 //! A model's weights by their place in the transformer, generic over the type of a matrix.
 
-use std::convert::Infallible;
-
-use super::config::DeltaNetConfig;
-use super::role::{Projection, Role};
+use super::config::{DeltaNetConfig, ExpertsConfig};
 use crate::Tensor;
 
 /// The `w` of `w * n(x)`. Where a family stores `w - 1`, the 1 has been added.
@@ -48,12 +45,14 @@ pub struct Layer<M> {
 pub enum Mixer<M> {
     Attention(Attention<M>),
     DeltaNet(DeltaNet<M>),
+    Convolution(Convolution<M>),
 }
 
 /// The half of a layer that works on each token alone.
 #[derive(Clone, Debug)]
 pub enum Ffn<M> {
     Mlp(Mlp<M>),
+    Experts(Experts<M>),
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +64,10 @@ pub struct Attention<M> {
     pub query_norm: Option<Norm>,
     /// Absent in a layer that reads another's cache.
     pub key_value: Option<KeyValue<M>>,
+    /// For each head, a score that takes part in its softmax and has no value.
+    pub sinks: Option<Vec<f32>>,
+    /// A row for each head, whose sigmoid multiplies that head's result.
+    pub head_gates: Option<Linear<M>>,
     /// On the joined heads, before `output`.
     pub sub_norm: Option<Norm>,
     pub output: Linear<M>,
@@ -78,7 +81,21 @@ pub struct KeyValue<M> {
     pub key: Linear<M>,
     /// On each key head.
     pub key_norm: Option<Norm>,
-    pub value: Linear<M>,
+    /// Absent where the values are the keys, as they are before their norm and RoPE.
+    pub value: Option<Linear<M>>,
+}
+
+/// `output(c * convolution(b * z))`, with `[b; c; z] = input(x)`
+#[derive(Clone, Debug)]
+pub struct Convolution<M> {
+    /// On the input.
+    pub norm: Norm,
+    pub input: Linear<M>,
+    /// `[taps, hidden]`, oldest position first.
+    pub taps: Vec<f32>,
+    pub output: Linear<M>,
+    /// On the result of `output`, before it joins the residual stream.
+    pub post_norm: Option<Norm>,
 }
 
 /// Gated DeltaNet, which keeps a matrix for each value head in place of keys and values.
@@ -139,6 +156,44 @@ pub struct Mlp<M> {
     pub post_norm: Option<Norm>,
 }
 
+/// `Σ weight * expert(x)`, over the few experts that a router chooses for the token.
+#[derive(Clone, Debug)]
+pub struct Experts<M> {
+    pub sizes: ExpertsConfig,
+    /// On the experts' input.
+    pub norm: Norm,
+    pub router: Router<M>,
+    pub experts: Vec<Expert<M>>,
+    /// On the sum.
+    pub sum_norm: Option<Norm>,
+    /// An MLP that every token passes, and whose result is added to the sum.
+    pub shared: Option<Mlp<M>>,
+    /// The sigmoid of its product with the normed input multiplies that result.
+    pub shared_gate: Option<Vec<f32>>,
+    /// On the total, before it joins the residual stream.
+    pub post_norm: Option<Norm>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Router<M> {
+    /// On the input.
+    pub norm: Norm,
+    /// A row for each expert. It stays in floats, since a rounding can change the choice.
+    pub logits: Linear<M>,
+    /// Added to the scores to choose the experts, but not to weigh them.
+    pub choice_bias: Option<Vec<f32>>,
+    /// A factor on each expert's weight.
+    pub scales: Option<Vec<f32>>,
+}
+
+/// `down(activation(gate(x)) * up(x))`
+#[derive(Clone, Debug)]
+pub struct Expert<M> {
+    pub gate: Linear<M>,
+    pub up: Linear<M>,
+    pub down: Linear<M>,
+}
+
 /// What mixes a layer's own embedding into the residual stream.
 #[derive(Clone, Debug)]
 pub struct PerLayerGate<M> {
@@ -147,139 +202,16 @@ pub struct PerLayerGate<M> {
     pub norm: Norm,
 }
 
-impl<M> Weights<M> {
-    /// Converts each matrix but the tables and the head, in the order in which a token meets them.
-    pub fn try_map<N, E>(
-        self,
-        mut convert: impl FnMut(Role, M) -> Result<N, E>,
-    ) -> Result<Weights<N>, E> {
-        let mut convert =
-            |role, Linear { weight, bias }| Ok(Linear { weight: convert(role, weight)?, bias });
-        let per_layer = self.per_layer.map(|PerLayerInputs { table, projection, norm }| {
-            let projection = convert(Role::PerLayerInputs, projection)?;
-            Ok(PerLayerInputs { table, projection, norm })
-        });
-        let per_layer = per_layer.transpose()?;
-        let layers = self.layers.into_iter().enumerate().map(|(index, layer)| {
-            layer.try_map(&mut |projection, linear| {
-                convert(Role::Layer { index, projection }, linear)
-            })
-        });
-        Ok(Weights {
-            embedding: self.embedding,
-            head: self.head,
-            final_norm: self.final_norm,
-            per_layer,
-            layers: layers.collect::<Result<_, _>>()?,
-        })
-    }
-}
-
-impl Weights<Tensor> {
-    /// The matrices that [`Weights::try_map`] visits.
-    pub fn matrices(&self) -> Vec<(Role, Tensor)> {
-        let mut matrices = Vec::new();
-        let Ok(_) = self.clone().try_map(|role, matrix| {
-            matrices.push((role, matrix));
-            Ok::<_, Infallible>(())
-        });
-        matrices
-    }
-}
-
-type Convert<'a, M, N, E> = dyn FnMut(Projection, Linear<M>) -> Result<Linear<N>, E> + 'a;
-
 impl<M> Layer<M> {
     /// Whether a norm stands between the output projections and the residual stream.
     pub fn norms_outputs(&self) -> bool {
-        let Ffn::Mlp(mlp) = &self.ffn;
-        mlp.post_norm.is_some()
-            || matches!(self.mixer, Mixer::Attention(Attention { post_norm: Some(_), .. }))
+        let (Ffn::Mlp(Mlp { post_norm, .. }) | Ffn::Experts(Experts { post_norm, .. })) = &self.ffn;
+        post_norm.is_some()
     }
 
     /// Whether a bias or a norm's weights can make a few of a key's coordinates dwarf the rest.
     pub fn has_uneven_keys(&self) -> bool {
         let Mixer::Attention(Attention { key_value, .. }) = &self.mixer else { return false };
         key_value.as_ref().is_some_and(|own| own.key_norm.is_some() || own.key.bias.is_some())
-    }
-
-    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<Layer<N>, E> {
-        Ok(Layer {
-            mixer: match self.mixer {
-                Mixer::Attention(attention) => Mixer::Attention(attention.try_map(convert)?),
-                Mixer::DeltaNet(delta_net) => Mixer::DeltaNet(delta_net.try_map(convert)?),
-            },
-            ffn: match self.ffn {
-                Ffn::Mlp(mlp) => Ffn::Mlp(mlp.try_map(convert)?),
-            },
-            per_layer: self.per_layer.map(|gate| gate.try_map(convert)).transpose()?,
-            scalar: self.scalar,
-        })
-    }
-}
-
-impl<M> Attention<M> {
-    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<Attention<N>, E> {
-        Ok(Attention {
-            norm: self.norm,
-            query: convert(Projection::Query, self.query)?,
-            query_norm: self.query_norm,
-            key_value: self.key_value.map(|own| own.try_map(convert)).transpose()?,
-            sub_norm: self.sub_norm,
-            output: convert(Projection::Output, self.output)?,
-            post_norm: self.post_norm,
-        })
-    }
-}
-
-impl<M> KeyValue<M> {
-    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<KeyValue<N>, E> {
-        Ok(KeyValue {
-            key: convert(Projection::Key, self.key)?,
-            key_norm: self.key_norm,
-            value: convert(Projection::Value, self.value)?,
-        })
-    }
-}
-
-impl<M> DeltaNet<M> {
-    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<DeltaNet<N>, E> {
-        Ok(DeltaNet {
-            sizes: self.sizes,
-            norm: self.norm,
-            qkv: convert(Projection::DeltaQkv, self.qkv)?,
-            gate: convert(Projection::DeltaGate, self.gate)?,
-            beta: convert(Projection::DeltaBeta, self.beta)?,
-            alpha: convert(Projection::DeltaAlpha, self.alpha)?,
-            convolution: self.convolution,
-            decay_rates: self.decay_rates,
-            head_norm: self.head_norm,
-            order: self.order,
-            output: convert(Projection::DeltaOutput, self.output)?,
-            output_order: self.output_order,
-        })
-    }
-}
-
-impl<M> Mlp<M> {
-    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<Mlp<N>, E> {
-        Ok(Mlp {
-            norm: self.norm,
-            gate: convert(Projection::Gate, self.gate)?,
-            up: convert(Projection::Up, self.up)?,
-            sub_norm: self.sub_norm,
-            down: convert(Projection::Down, self.down)?,
-            post_norm: self.post_norm,
-        })
-    }
-}
-
-impl<M> PerLayerGate<M> {
-    fn try_map<N, E>(self, convert: &mut Convert<M, N, E>) -> Result<PerLayerGate<N>, E> {
-        Ok(PerLayerGate {
-            gate: convert(Projection::PerLayerGate, self.gate)?,
-            projection: convert(Projection::PerLayerOutput, self.projection)?,
-            norm: self.norm,
-        })
     }
 }

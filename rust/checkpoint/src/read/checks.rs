@@ -1,24 +1,28 @@
 //! Checks that a tensor has the shape, the length and the values that the model needs.
 
 use super::source::Entry;
-use crate::{Error, Result, Tensor};
+use crate::{Encoding, Error, Result, Tensor};
 
-/// The entry as a matrix of `shape`. A vector makes one row.
-pub fn checked(name: &str, entry: Entry, shape: &[usize]) -> Result<Tensor> {
-    let encoding = entry.encoding.map_err(|dtype| {
+pub fn readable_encoding(name: &str, entry: &Entry) -> Result<Encoding> {
+    entry.encoding.clone().map_err(|dtype| {
         Error::unsupported(
             format!("the type {dtype} of tensor `{name}`"),
             "use the model's F32, F16 or BF16 weights, or a GGUF file",
         )
-    })?;
+    })
+}
+
+/// The entry as a matrix of `shape`. A vector makes one row.
+pub fn checked(name: &str, entry: Entry, shape: &[usize]) -> Result<Tensor> {
+    let encoding = readable_encoding(name, &entry)?;
     let significant =
         |shape: &[usize]| shape.iter().copied().skip_while(|&size| size == 1).collect::<Vec<_>>();
     if significant(&entry.shape) != significant(shape) {
         return Err(Error::Shape { name: name.into(), found: entry.shape, expected: shape.into() });
     }
     let cols = shape[shape.len() - 1];
-    let rows = shape.iter().product::<usize>() / cols;
-    let (found, expected) = (entry.bytes.len(), rows * encoding.row_bytes(cols));
+    let rows: usize = shape[..shape.len() - 1].iter().product();
+    let (found, expected) = (entry.bytes.len(), rows.saturating_mul(encoding.row_bytes(cols)));
     if found != expected {
         return Err(Error::Damaged(format!("tensor `{name}` has {found} bytes, not {expected}")));
     }
@@ -33,12 +37,15 @@ pub fn checked(name: &str, entry: Entry, shape: &[usize]) -> Result<Tensor> {
     }
 }
 
-pub fn finite_values(vector: &Tensor) -> Result<Vec<f32>> {
-    let mut values = vec![0.0; vector.cols()];
-    vector.read_floats(0, &mut values);
+/// Row after row.
+pub fn finite_values(tensor: &Tensor) -> Result<Vec<f32>> {
+    let mut values = vec![0.0; tensor.len()];
+    for (row, values) in values.chunks_exact_mut(tensor.cols()).enumerate() {
+        tensor.read_floats(row, values);
+    }
     if values.iter().all(|value| value.is_finite()) {
         Ok(values)
     } else {
-        Err(Error::not_finite(vector.name()))
+        Err(Error::not_finite(tensor.name()))
     }
 }

@@ -1,8 +1,8 @@
 //! The steps that reading a `config.json` and reading GGUF keys have in common.
 
 use super::fields::bad_key;
-use crate::model::family::Family;
-use crate::{Activation, Config, Error, Result};
+use crate::model::family::{Family, PartialRope};
+use crate::{Activation, Config, Error, LayerConfig, MixerKind, Result};
 
 pub fn activation(name: &str) -> Result<Activation> {
     match name {
@@ -18,7 +18,7 @@ pub fn activation(name: &str) -> Result<Activation> {
 
 /// Checks the number of dimensions that RoPE turns, which `key` sets.
 pub fn rope_dims(family: &Family, key: &str, dims: usize, head_dim: usize) -> Result<usize> {
-    if dims != head_dim && !family.partial_rope {
+    if dims != head_dim && family.partial_rope != PartialRope::Start {
         let what = format!("RoPE over part of a head (`{key}`) in a {} model", family.name);
         return Err(Error::unsupported(what, "RoPE must turn whole heads"));
     }
@@ -41,10 +41,10 @@ pub fn share_caches(config: &mut Config, key: &str, shared: usize) -> Result<()>
     let first = config.layers.len().saturating_sub(shared);
     let (owners, readers) = config.layers.split_at_mut(first);
     for reader in readers {
+        let shape = |layer: &LayerConfig| (layer.mixer, layer.kv_heads, layer.head_dim);
         let source =
             owners.iter().rposition(|owner| owner.window == reader.window).filter(|&source| {
-                (owners[source].kv_heads, owners[source].head_dim)
-                    == (reader.kv_heads, reader.head_dim)
+                reader.mixer == MixerKind::Attention && shape(&owners[source]) == shape(reader)
             });
         let expected = "low enough that each kind of layer occurs before the shared ones";
         reader.kv_source = Some(source.ok_or_else(|| bad_key(key, shared, expected))?);
@@ -58,7 +58,13 @@ pub fn finish(config: &mut Config) -> Result<()> {
         let expected = format!("a divisor of the {} query heads", layer.heads);
         return Err(bad_key("num_key_value_heads", layer.kv_heads, expected));
     }
-    for sizes in config.layers.iter().filter_map(|layer| layer.delta_net) {
+    if let Some(experts) = config.layers.iter().find_map(|l| l.experts.filter(|e| e.used > e.count))
+    {
+        let expected = format!("at most the {} experts", experts.count);
+        return Err(bad_key("num_experts_per_tok", experts.used, expected));
+    }
+    for layer in &config.layers {
+        let MixerKind::DeltaNet(sizes) = layer.mixer else { continue };
         if !sizes.value_heads.is_multiple_of(sizes.key_heads) {
             let expected = format!("a divisor of the {} value heads", sizes.value_heads);
             return Err(bad_key("linear_num_key_heads", sizes.key_heads, expected));
@@ -69,7 +75,14 @@ pub fn finish(config: &mut Config) -> Result<()> {
         }
     }
     for rope in &config.ropes {
-        if !rope.frequencies.iter().chain([&rope.magnitude]).all(|value| value.is_finite()) {
+        let short = rope.short.iter().flat_map(|(frequencies, _)| frequencies);
+        if !rope
+            .frequencies
+            .iter()
+            .chain(short)
+            .chain([&rope.magnitude])
+            .all(|value| value.is_finite())
+        {
             return Err(bad_key(
                 "rope",
                 "set to give infinite frequencies",
@@ -80,8 +93,10 @@ pub fn finish(config: &mut Config) -> Result<()> {
     }
     let in_vocabulary = |token: &u32| (*token as usize) < config.vocab_size;
     config.bos_token = config.bos_token.filter(in_vocabulary);
-    config.stop_tokens.retain(in_vocabulary);
-    config.stop_tokens.sort_unstable();
-    config.stop_tokens.dedup();
+    for tokens in [&mut config.stop_tokens, &mut config.suppressed_tokens] {
+        tokens.retain(in_vocabulary);
+        tokens.sort_unstable();
+        tokens.dedup();
+    }
     Ok(())
 }

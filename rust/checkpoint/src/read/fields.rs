@@ -39,6 +39,7 @@ pub const LAYERS: Kind<usize> =
 pub const HEAD_DIM: Kind<usize> = Kind("an even number from 2 to 4096", |v| {
     integer(v, 2, MAX_HEAD_DIM).filter(|size| size.is_multiple_of(2))
 });
+pub const EXPERTS: Kind<usize> = Kind("a whole number from 1 to 4096", |v| integer(v, 1, 1 << 12));
 pub const TAPS: Kind<usize> = Kind("a whole number from 1 to 64", |v| integer(v, 1, 64));
 pub const STATE_DIM: Kind<usize> =
     Kind("a whole number from 1 to 4096", |v| integer(v, 1, MAX_HEAD_DIM));
@@ -138,7 +139,9 @@ impl<'a> Fields<'a> {
 
     /// Fails if one of the keys switches its feature on.
     pub fn refuse(&self, features: &[(&str, &str)]) -> Result<()> {
-        let is_on = |value: &Value| *value != false && value.as_f64() != Some(0.0);
+        let is_on = |value: &Value| {
+            *value != false && value.as_f64() != Some(0.0) && *value != Value::Array(vec![])
+        };
         match features.iter().find(|(key, _)| self.value(key).is_some_and(is_on)) {
             Some((key, feature)) => Err(Error::unsupported(
                 format!("{feature} (`{}`)", self.name(key)),

@@ -4,6 +4,7 @@ pub mod checks;
 pub mod config;
 pub mod converted;
 pub mod fields;
+mod fused;
 pub mod gguf;
 pub mod hf;
 pub mod safetensors;

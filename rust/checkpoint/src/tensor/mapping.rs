@@ -40,6 +40,16 @@ impl Bytes {
         Some(Self { range: start..end, ..self.clone() })
     }
 
+    /// The file that is mapped, even if its name has since been given to another.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// For bytes that will be streamed through many times.
+    pub fn ask_for_huge_pages(&self) {
+        platform::ask_for_huge_file_pages(&self.map);
+    }
+
     /// Where the view lies in its file.
     pub fn range(&self) -> Range<usize> {
         self.range.clone()

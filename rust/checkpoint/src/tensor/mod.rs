@@ -5,6 +5,7 @@ pub mod encoding;
 pub mod form;
 #[allow(unsafe_code)]
 pub mod mapping;
+pub mod rows;
 mod survey;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use half::f16;
 use self::decode::{ggml, qtea, trits};
 use self::encoding::Encoding;
 use self::mapping::Bytes;
+use self::rows::RowOrder;
 
 /// Weights in one piece of parallel work.
 const PIECE_WEIGHTS: usize = 1 << 18;
@@ -31,8 +33,8 @@ pub struct Tensor {
     input_map: Option<(Arc<InputMap>, usize)>,
     format: Option<Format>,
     scaling: Scaling,
-    /// The head size, if the file interleaves the two halves of each head's rows.
-    interleaved: Option<usize>,
+    order: RowOrder,
+    is_transposed: bool,
     /// Whether floats are read from the file and not through the mapping.
     looked_up: bool,
 }
@@ -44,6 +46,8 @@ enum Scaling {
     Whole(f32),
     /// An `f32` for each row, or for each group of a row.
     Table(Bytes),
+    /// A byte for each block of MXFP4.
+    Exponents(Bytes),
     /// BitNet's master weights, which round to -1, 0 or 1 times this.
     Masters(f32),
     Qtea(Arc<qtea::Coefficients>),
@@ -68,7 +72,8 @@ impl Tensor {
             input_map: None,
             format,
             scaling: Scaling::None,
-            interleaved: None,
+            order: RowOrder::Plain,
+            is_transposed: false,
             looked_up: false,
         }
     }
@@ -107,8 +112,13 @@ impl Tensor {
         Self { input_map: Some((map, stored_bytes)), ..self }
     }
 
-    pub(crate) fn with_interleaving(self, head_dim: Option<usize>) -> Self {
-        Self { interleaved: head_dim, ..self }
+    pub(crate) fn with_exponents(self, exponents: Bytes) -> Self {
+        Self { scaling: Scaling::Exponents(exponents), ..self }
+    }
+
+    /// For a matrix that is multiplied in floats, whatever its type.
+    pub(crate) fn in_floats(self) -> Self {
+        Self { format: None, ..self }
     }
 
     /// For a table of which a token needs one row. A fault would map up to 2 MB around that row,
@@ -144,12 +154,14 @@ impl Tensor {
 
     /// The bytes that the weights and their scales take in the file.
     pub fn stored_bytes(&self) -> usize {
-        self.bytes.len()
+        self.bytes.len() / self.order.step()
             + self.input_map.as_ref().map_or(0, |&(_, bytes)| bytes)
             + match &self.scaling {
                 Scaling::None | Scaling::Masters(_) => 0,
                 Scaling::Whole(_) => size_of::<f32>(),
-                Scaling::Table(table) => table.len(),
+                Scaling::Table(table) | Scaling::Exponents(table) => {
+                    table.len() / self.order.step()
+                }
                 Scaling::Qtea(coefficients) => {
                     coefficients.all().map(|bytes| bytes.len()).iter().sum()
                 }
@@ -177,7 +189,7 @@ impl Tensor {
     /// Writes a row's exact values, whatever its type.
     pub fn read_floats(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows && out.len() == self.cols());
-        let row = self.stored_row(row);
+        let row = self.order.stored(row);
         if let Some(map) = self.input_map() {
             let mut weights = vec![0.0; map.width()];
             self.read_stored(row, &mut weights);
@@ -195,7 +207,7 @@ impl Tensor {
                     *value = if survives { scale.copysign(*value) } else { 0.0 };
                 }
             }
-            Scaling::None | Scaling::Table(_) | Scaling::Qtea(_) => {}
+            Scaling::None | Scaling::Table(_) | Scaling::Exponents(_) | Scaling::Qtea(_) => {}
         }
     }
 
@@ -206,7 +218,7 @@ impl Tensor {
     pub fn read_codes(&self, row: usize, out: &mut CodedRow) {
         assert!(row < self.rows);
         let format = self.format.expect("only a tensor with a format has codes");
-        self.decode(&self.bytes, self.stored_row(row), format, out);
+        self.decode(&self.bytes, self.order.stored(row), format, out);
         if let Scaling::Whole(factor) = self.scaling {
             out.scales.iter_mut().for_each(|scale| *scale *= factor);
         }
@@ -222,13 +234,16 @@ impl Tensor {
     pub fn release(&self) {
         self.bytes.release();
         match &self.scaling {
-            Scaling::Table(table) => table.release(),
+            Scaling::Table(table) | Scaling::Exponents(table) => table.release(),
             Scaling::Qtea(coefficients) => coefficients.all().into_iter().for_each(Bytes::release),
             _ => {}
         }
     }
 
     fn read_stored(&self, row: usize, out: &mut [f32]) {
+        if self.is_transposed {
+            return self.read_column(row, out);
+        }
         if !self.looked_up {
             return self.decode_floats(&self.bytes, row, out);
         }
@@ -238,10 +253,6 @@ impl Tensor {
             // The file was cut or its disk has failed. NaN fails the request that asked.
             Err(_) => out.fill(f32::NAN),
         }
-    }
-
-    fn stored_row(&self, row: usize) -> usize {
-        self.interleaved.map_or(row, |head_dim| interleave(row, head_dim))
     }
 
     fn row_of<'a>(&self, bytes: &'a [u8], row: usize) -> &'a [u8] {
@@ -263,6 +274,13 @@ impl Tensor {
     fn decode(&self, bytes: &[u8], row: usize, format: Format, out: &mut CodedRow) {
         if let Scaling::Qtea(coefficients) = &self.scaling {
             return coefficients.decode(self.row_of(bytes, row), row, [self.rows, self.cols], out);
+        }
+        if let Scaling::Exponents(exponents) = &self.scaling {
+            let exponents = &exponents[row * out.scales.len()..];
+            out.scales
+                .iter_mut()
+                .zip(exponents)
+                .for_each(|(scale, &e)| *scale = ggml::fp4_scale(e));
         }
         let Some(Format::Ternary { group: block }) = self.encoding.format() else {
             return ggml::codes(self.encoding, self.row_of(bytes, row), out);
@@ -290,12 +308,6 @@ impl Tensor {
             (None, _) => out.scales.fill(1.0),
         }
     }
-}
-
-/// Where a Llama GGUF file keeps a row of Q or K: it puts the pairs that RoPE turns side by side.
-pub(crate) fn interleave(row: usize, head_dim: usize) -> usize {
-    let (within, half) = (row % head_dim, head_dim / 2);
-    row - within + within % half * 2 + within / half
 }
 
 #[cfg(test)]
@@ -388,7 +400,7 @@ mod tests {
     #[test]
     fn interleaved_rows_come_back_in_order() {
         let stored = [0.0, 3.0, 1.0, 4.0, 2.0, 5.0, 6.0, 9.0, 7.0, 10.0, 8.0, 11.0];
-        let tensor = float_tensor(&stored, 1).with_interleaving(Some(6));
+        let tensor = float_tensor(&stored, 1).in_order(RowOrder::Interleaved { head_dim: 6 });
         assert_eq!(floats_of(&tensor), (0..12).map(|row| row as f32).collect::<Vec<_>>());
     }
 

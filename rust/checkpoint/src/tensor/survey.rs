@@ -74,9 +74,12 @@ impl Tensor {
                 _ => None,
             };
         } else if group.is_some() {
-            // A BitNet matrix repeats its one scale in every block.
-            let first = trits::split_block(encoding, &self.bytes[..block_bytes]).0;
-            if !in_blocks(&|scale, _| scale != first) {
+            // BitNet and Maple repeat a row's one scale in each of its blocks.
+            let has_several_scales = |row: &[u8]| {
+                let scale = |block| trits::split_block(encoding, block).0;
+                row.chunks(block_bytes).any(|block| scale(block) != scale(&row[..block_bytes]))
+            };
+            if !any(&|piece| piece.chunks(row_bytes).any(has_several_scales)) {
                 self.format = Some(Format::Ternary { group: None });
             } else if encoding != Encoding::Q2_0 || !any(&has_split_group) {
                 self.format = self.likely_format();

@@ -87,8 +87,8 @@ impl KvCache {
                 }
             }
             let mut runs = groups.iter().zip(&run_starts);
-            let has_state =
-                self.budget().state_bytes == 0 || self.store.contains(groups.len(), key);
+            let has_state = self.budget().state_bytes == 0
+                || self.store.contains(self.budget().state_group(), key);
             if has_state && runs.all(|(group, &start)| start <= visible_from(group, end).start) {
                 ready_pages = end;
             }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::backend::ExpertReads;
+
 /// Rows that are taken to cost the same. The first few ride almost free on the weights that the
 /// step reads anyway. The one that opens a new tile of 4 or 8 rows costs far more than its
 /// neighbours.
@@ -38,13 +40,17 @@ pub(crate) struct CostModel {
     previous: Option<Timing>,
 }
 
-impl Default for CostModel {
-    fn default() -> Self {
-        Self { row_costs: FIRST_COSTS, variances: [UNKNOWN; _], previous: None }
-    }
-}
-
 impl CostModel {
+    /// A row also costs the experts that it is the first to wake. The first estimates take rows to
+    /// choose independently.
+    pub fn new(ExpertReads { share, woken }: ExpertReads) -> Self {
+        let first = |band: usize| {
+            let still_asleep = (1.0 - woken).powi(BANDS[band].start as i32);
+            (FIRST_COSTS[band] + share * still_asleep).min(ROW_COSTS.end)
+        };
+        Self { row_costs: std::array::from_fn(first), variances: [UNKNOWN; _], previous: None }
+    }
+
     /// Records a step of `rows` for `streams` requests.
     pub fn observe(&mut self, streams: usize, rows: usize, seconds: f32) {
         self.variances = self.variances.map(|variance| (variance + DRIFT).min(UNKNOWN));
@@ -120,7 +126,7 @@ mod tests {
 
     /// Trains on a machine whose speed drifts and whose rows cost `row_cost` each.
     fn trained(row_cost: f32) -> CostModel {
-        let mut model = CostModel::default();
+        let mut model = CostModel::new(ExpertReads::default());
         for step in 0..200 {
             let rows = 1 + (mix(step) % 8) as usize;
             let drift = 1.5 + (step as f32 / 100.0).sin() / 2.0;
@@ -135,6 +141,16 @@ mod tests {
         for (row_cost, length) in [(0.05, 4), (0.3, 2), (0.7, 1)] {
             assert_eq!(trained(row_cost).worthwhile(1, 1, chances.into_iter()), length);
         }
+    }
+
+    #[test]
+    fn experts_shorten_the_first_drafts() {
+        let length = |share, woken| {
+            let chances = [0.9, 0.7, 0.6, 0.5].into_iter();
+            CostModel::new(ExpertReads { share, woken }).worthwhile(1, 1, chances)
+        };
+        assert_eq!(length(0.0, 0.0), 3);
+        assert_eq!(length(0.6, 1.0 / 16.0), 1);
     }
 
     #[test]

@@ -29,12 +29,13 @@ pub(crate) struct Stepper {
 
 impl Stepper {
     pub fn new(backend: Box<dyn Backend>, scheduler: Scheduler) -> Self {
+        let shape = backend.shape();
         Self {
-            shape: backend.shape(),
+            costs: CostModel::new(shape.experts),
+            shape,
             backend,
             scheduler,
             drafter: Box::new(LookupDrafter::default()),
-            costs: CostModel::default(),
             latest: Duration::ZERO,
             profiled: None,
         }
@@ -60,7 +61,9 @@ impl Stepper {
         let (streams, rows) = (batch.len(), batch.iter().map(|sequence| sequence.rows).sum());
 
         let spans: Vec<Span> = batch.iter().map(|sequence| sequence.span()).collect();
-        self.backend.forward(team, &spans);
+        if let Err(error) = self.backend.forward(team, &spans) {
+            return self.abort(&error);
+        }
         constrain(team, &mut batch);
         read_outputs(&mut *self.backend, team, &self.shape, &mut *self.drafter, batch);
         self.scheduler.commit(&mut *self.backend);

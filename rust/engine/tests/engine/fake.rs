@@ -193,6 +193,8 @@ impl Backend for Fake {
             context: CONTEXT,
             cache_groups: self.windows.iter().map(group).collect(),
             state_bytes: self.state_bytes,
+            experts: Default::default(),
+            suppressed_tokens: Vec::new(),
             sketch: self.has_sketch.then_some(Sketch {
                 costs: Costs { scan: 0.2, refine: 0.001, rescore: self.rescoring_cost },
                 shortlist: None,
@@ -224,7 +226,7 @@ impl Backend for Fake {
         *self.pages.get_mut(&(self.windows.len(), to)).expect("the state was released") = state;
     }
 
-    fn forward(&mut self, team: &Team, spans: &[Span]) {
+    fn forward(&mut self, team: &Team, spans: &[Span]) -> Result<(), Error> {
         let step = spans.iter().map(|span| (span.position, span.tokens.len())).collect();
         self.log.lock().unwrap().steps.push(step);
         if let Some((arrive, permit)) = &self.gate {
@@ -256,6 +258,7 @@ impl Backend for Fake {
                 }
             }
         }
+        Ok(())
     }
 
     fn logits(&mut self, _: &Team, outputs: &[usize]) -> Result<&mut [f32], Error> {

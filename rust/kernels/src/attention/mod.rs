@@ -181,10 +181,12 @@ impl HeadLayout {
         dispatch!(self.isa, |s| self.fold_with(s, state, next))
     }
 
-    /// Writes the result of a query whose state covers all that it can see.
-    pub fn finish(&self, state: &[f32], result: &mut [f32]) {
+    /// Writes the result of a query whose state covers all that it can see. `sink` is one more
+    /// score, which has no value.
+    pub fn finish(&self, state: &[f32], sink: Option<f32>, result: &mut [f32]) {
+        let (max, total) = (state[self.width()], state[self.width() + 1]);
         result.copy_from_slice(&state[..self.head_dim]);
-        self.isa.scale(result, 1.0 / state[self.width() + 1]);
+        self.isa.scale(result, 1.0 / (total + sink.map_or(0.0, |sink| (sink - max).exp())));
     }
 }
 

@@ -61,8 +61,9 @@ pub fn attend(isa: Isa, cache_type: CacheType, case: Case, rng: &mut Rng) -> Out
             state
         });
         let (mut together, mut alone) = (vec![0.0; head_dim], vec![0.0; head_dim]);
-        layout.finish(state, &mut together);
-        layout.finish(&folded.expect("a query sees itself"), &mut alone);
+        let sink = (row % 2 == 1).then_some(1.5);
+        layout.finish(state, sink, &mut together);
+        layout.finish(&folded.expect("a query sees itself"), sink, &mut alone);
         outcome.got.extend(if together == alone { alone } else { vec![f32::NAN; head_dim] });
 
         let score = |[key, _]: &[Vec<f32>; 2]| {
@@ -70,7 +71,7 @@ pub fn attend(isa: Isa, cache_type: CacheType, case: Case, rng: &mut Rng) -> Out
         };
         let weights: Vec<f64> =
             cached[seen.clone()].iter().map(|entry| score(entry).exp()).collect();
-        let total: f64 = weights.iter().sum();
+        let total = weights.iter().sum::<f64>() + sink.map_or(0.0, |sink| f64::from(sink).exp());
         outcome.expected.extend((0..head_dim).map(|dim| {
             let terms = cached[seen.clone()].iter().zip(&weights);
             terms.map(|([_, value], weight)| f64::from(value[dim]) * weight).sum::<f64>() / total

@@ -56,6 +56,7 @@ impl Kernel {
                 .map(Self::Gate),
         );
         all.extend([
+            Self::Gate(Activation::Clamped { limit: 1.5, slope: 1.7, shift: 1.0 }),
             Self::Recurrence,
             Self::Convolution,
             Self::Signs,
@@ -88,6 +89,7 @@ impl Kernel {
             }
             Self::Attention(cache_type) => format!("attention over {cache_type:?}"),
             Self::Round(rounding) => format!("rounding to {}", scale(rounding)),
+            Self::Gate(Activation::Clamped { .. }) => "clamped silu".to_owned(),
             Self::Gate(activation) => format!("{activation:?}"),
             other => format!("{other:?}"),
         };

@@ -55,18 +55,20 @@ pub fn rotation(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
 pub fn gate(isa: Isa, activation: Activation, case: Case, rng: &mut Rng) -> Outcome {
     let ((mut got, x), up) = (row(case, rng), uniform(rng, case.cols, 2.0));
     isa.gate(activation, &mut got, &up);
-    let activate = |x: f64| match activation {
-        Activation::Silu => x / (1.0 + (-x).exp()),
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    let gated = |x: f64, up: f64| match activation {
+        Activation::Silu => x * sigmoid(x) * up,
         Activation::GeluTanh => {
-            0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+            0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()) * up
         }
-        Activation::ReluSquared => x.max(0.0).powi(2),
-        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Activation::ReluSquared => x.max(0.0).powi(2) * up,
+        Activation::Sigmoid => sigmoid(x) * up,
+        Activation::Clamped { limit, slope, shift } => {
+            let [limit, slope, shift] = [limit, slope, shift].map(f64::from);
+            x.min(limit) * sigmoid(slope * x.min(limit)) * (up.clamp(-limit, limit) + shift)
+        }
     };
-    Outcome {
-        got,
-        expected: x.iter().zip(up).map(|(&x, up)| activate(x) * f64::from(up)).collect(),
-    }
+    Outcome { got, expected: x.iter().zip(up).map(|(&x, up)| gated(x, up.into())).collect() }
 }
 
 pub fn convolution(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
@@ -74,9 +76,12 @@ pub fn convolution(isa: Isa, case: Case, rng: &mut Rng) -> Outcome {
         (0..case.tokens % 5).map(|_| [row(case, rng).0, uniform(rng, case.cols, 1.0)]).collect();
     let mut got = vec![f32::NAN; case.cols];
     isa.convolve(&mut got, &mut taps.iter().map(|[x, w]| [&x[..], w]));
+    let factors = uniform(rng, case.cols, 2.0);
+    isa.silu(&mut got);
+    isa.multiply(&mut got, &factors);
     let channel = |col: usize| {
         let sum: f64 = taps.iter().map(|[x, w]| f64::from(x[col]) * f64::from(w[col])).sum();
-        sum / (1.0 + (-sum).exp())
+        sum / (1.0 + (-sum).exp()) * f64::from(factors[col])
     };
     Outcome { got, expected: (0..case.cols).map(channel).collect() }
 }

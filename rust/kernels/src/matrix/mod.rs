@@ -118,6 +118,10 @@ impl Layout {
         self.panel_bytes
     }
 
+    pub fn strip_bytes(&self) -> usize {
+        self.planes() * self.panel_bytes
+    }
+
     pub fn plane_bytes(&self) -> usize {
         self.strips() * self.panel_bytes
     }

@@ -7,7 +7,7 @@ use citric_kernels::{Isa, Rounding};
 use citric_pool::{HugeBuffer, PerWorker, Team};
 
 use super::Candidate;
-use crate::linear::{InputForm, Rounded, Workspace, fill_strips, matrix};
+use crate::linear::{InputForm, Rounded, Storage, Workspace, fill_strips, matrix};
 use crate::rows::Rows;
 use crate::{Error, Options};
 
@@ -23,9 +23,9 @@ pub struct ExactHead {
     tensor: Tensor,
     layout: Layout,
     /// The whole matrix, laid out. A model with a sketch may never need it.
-    laid_out: Option<HugeBuffer>,
-    /// How many of its bytes are written.
-    done: usize,
+    laid_out: Option<Storage>,
+    /// The same while it is under way, and how many of its bytes are written.
+    partial: Option<(HugeBuffer, usize)>,
     logit_scale: f32,
     softcap: Option<f32>,
     input_form: InputForm,
@@ -66,7 +66,7 @@ impl ExactHead {
             tensor,
             layout,
             laid_out: None,
-            done: 0,
+            partial: None,
             logit_scale: config.logit_scale,
             softcap: config.logit_softcap,
             rounded: Rounded::new(options.isa, team.threads()),
@@ -90,14 +90,20 @@ impl ExactHead {
     }
 
     pub fn is_laid_out(&self) -> bool {
-        self.done == self.bytes()
+        self.laid_out.is_some()
+    }
+
+    /// `bytes` hold the matrix in its layout.
+    pub fn use_laid_out(&mut self, bytes: Storage) {
+        (self.laid_out, self.partial) = (Some(bytes), None);
+        self.release_file();
     }
 
     pub fn lay_out(&mut self, team: &Team) -> Result<(), Error> {
         if !self.is_laid_out() {
             let mut bytes = HugeBuffer::resident(self.bytes(), team)?;
             matrix::pack(&self.tensor, self.layout, &mut bytes, team)?;
-            (self.laid_out, self.done) = (Some(bytes), self.bytes());
+            self.use_laid_out(Storage::anonymous(bytes));
         }
         Ok(())
     }
@@ -105,16 +111,15 @@ impl ExactHead {
     /// Does a small part of [`Self::lay_out`].
     pub fn lay_out_slice(&mut self, team: &Team) -> Result<(), Error> {
         let (total, panel) = (self.bytes(), self.layout.panel_bytes());
-        let end = total.min(self.done + (team.threads() * SLICE_BYTES).next_multiple_of(panel));
-        let bytes = match &mut self.laid_out {
-            Some(bytes) => bytes,
-            none => none.insert(HugeBuffer::new(total)?),
+        let (mut bytes, done) = match self.partial.take() {
+            Some(partial) => partial,
+            None => (HugeBuffer::new(total)?, 0),
         };
-        let panels = &mut bytes[self.done..end];
-        matrix::pack_panels(&self.tensor, self.layout, self.done / panel, panels, team)?;
-        self.done = end;
-        if self.is_laid_out() {
-            self.release_file();
+        let end = total.min(done + (team.threads() * SLICE_BYTES).next_multiple_of(panel));
+        matrix::pack_panels(&self.tensor, self.layout, done / panel, &mut bytes[done..end], team)?;
+        match end == total {
+            true => self.use_laid_out(Storage::anonymous(bytes)),
+            false => self.partial = Some((bytes, end)),
         }
         Ok(())
     }

@@ -8,10 +8,10 @@ use citric_kernels::matrix::STRIP;
 use citric_kernels::{Activation, Floats};
 use citric_pool::{PerWorker, Team};
 
-use super::Scratch;
 use super::rope::Rope;
+use super::router::sigmoid;
 use super::tiles::{self, Tile};
-use crate::batch::{Batch, PageId};
+use crate::batch::{Batch, PageWrite};
 use crate::cache::Cache;
 use crate::linear::{Input, Products};
 use crate::ops::Ops;
@@ -20,8 +20,8 @@ use crate::rows::Rows;
 /// The buffers that all attention layers use, one after the other.
 pub struct Attention {
     rope: Rope,
-    /// Each row's queries, each with its gate if it has one, then its keys and its values if the
-    /// layer has its own.
+    /// Each row's queries, each with its gate if it has one. Then come those that the layer has of
+    /// its keys, its values and its heads' gates.
     projected: Rows,
     /// Each query's running softmax: see [`tiles`].
     states: Floats,
@@ -39,13 +39,6 @@ pub struct AttentionLayer<'a, M> {
     pub config: &'a Config,
     pub index: usize,
     pub weights: &'a Weights<M>,
-}
-
-/// Consecutive rows whose keys and values go to one page.
-struct PageWrite {
-    page: PageId,
-    first_row: usize,
-    positions: Range<usize>,
 }
 
 /// One item of [`Attention::store`]: a KV head's part of a [`PageWrite`].
@@ -77,9 +70,12 @@ impl Attention {
         self.rope.set_positions(team, config, batch);
     }
 
-    /// Forgets all rows of the step but these.
-    pub fn keep(&mut self, rows: &[Range<usize>]) {
+    /// Forgets the positions of all rows of the step but these.
+    pub fn keep_positions(&mut self, rows: &[Range<usize>]) {
         self.rope.keep(rows);
+    }
+
+    pub fn keep_queries(&mut self, rows: &[Range<usize>]) {
         self.projected.keep(rows);
     }
 
@@ -88,14 +84,13 @@ impl Attention {
         &mut self,
         ops: Ops,
         products: &mut P,
-        Weights { norm, query, key_value, .. }: &Weights<M>,
+        Weights { norm, query, key_value, head_gates, .. }: &Weights<M>,
         x: &Rows,
     ) -> Result<(), P::Error> {
-        let linears: &[_] = match key_value {
-            Some(KeyValue { key, value, .. }) => &[query, key, value],
-            None => &[query],
-        };
-        products.project(ops, Input::normed(x, norm), linears, &mut self.projected)
+        let own =
+            key_value.iter().flat_map(|KeyValue { key, value, .. }| [key].into_iter().chain(value));
+        let linears = Vec::from_iter([query].into_iter().chain(own).chain(head_gates));
+        products.project(ops, Input::normed(x, norm), &linears, &mut self.projected)
     }
 
     /// Norms and rotates the rows' keys, and writes them and the values to the cache.
@@ -106,14 +101,14 @@ impl Attention {
         batch: &Batch,
         cache: &mut Cache,
     ) {
-        let Some(KeyValue { key_norm, .. }) = &weights.key_value else { return };
+        let Some(KeyValue { key_norm, value, .. }) = &weights.key_value else { return };
         let layer @ LayerConfig { kv_heads, head_dim, rope, .. } = config.layers[index];
         let (place, layout) = (cache.layer(index), cache.head_layout(head_dim));
         let [queries, keys, _] = layer.attention_rows(config.attention_gate);
         let keys_at = queries.next_multiple_of(STRIP);
-        let values_at = keys_at + keys.next_multiple_of(STRIP);
+        let values_at = keys_at + value.as_ref().map_or(0, |_| keys.next_multiple_of(STRIP));
 
-        let writes = page_writes(batch, place.group);
+        let writes = batch.page_writes(place.group);
         let pages = cache.layers_mut(place, writes.iter().map(|write| write.page));
         let mut tasks = Vec::with_capacity(writes.len() * kv_heads);
         for (page, write) in pages.zip(&writes) {
@@ -143,7 +138,7 @@ impl Attention {
     pub fn attend<M>(
         &mut self,
         ops @ Ops { team, math, .. }: Ops,
-        &AttentionLayer { config, index, weights }: &AttentionLayer<M>,
+        own @ &AttentionLayer { config, index, weights }: &AttentionLayer<M>,
         batch: &Batch,
         cache: &Cache,
         out: &mut Rows,
@@ -177,6 +172,9 @@ impl Attention {
                     math.norm(query, query_norm);
                     self.rope.rotate(math.isa, query, rope, row);
                 }
+                if let Some(growth) = config.query_growth {
+                    math.isa.scale(queries, growth.at(batch.tokens[row].position));
+                }
             }
             math.isa.scale(values, config.attention_scale);
             let queries = Queries { values, heads: group, position: tile.position, window };
@@ -185,21 +183,22 @@ impl Attention {
         });
 
         out.reshape(batch.len(), layer.heads * head_dim);
-        self.fold_splits(team, &tiles, layout, group, config.attention_gate, out);
+        self.fold_splits(team, &tiles, layout, own, out);
         ops.lap("attention");
     }
 
     /// Turns each query's states into its result, times `sigmoid(gate)` if it has one.
-    /// `group` heads share each KV head.
-    fn fold_splits(
+    fn fold_splits<M>(
         &self,
         team: &Team,
         tiles: &[Tile],
         layout: HeadLayout,
-        group: usize,
-        has_gate: bool,
+        &AttentionLayer { config, index, weights }: &AttentionLayer<M>,
         out: &mut Rows,
     ) {
+        let LayerConfig { heads, kv_heads, .. } = config.layers[index];
+        let (group, sinks) = (heads / kv_heads, weights.sinks.as_ref());
+        let head_gates_at = weights.head_gates.as_ref().map(|_| self.projected.width() - heads);
         let (width, head_dim, state_len) = (out.width(), layout.head_dim, layout.state_len());
         // Folding many splits is worth an item for each head; otherwise an item is a whole row.
         let chunk = if tiles.iter().any(|tile| tile.splits > 4) { head_dim } else { width };
@@ -214,8 +213,11 @@ impl Attention {
                 };
                 folded.copy_from_slice(state(0));
                 (1..tile.splits).for_each(|split| layout.fold(folded, state(split)));
-                layout.finish(folded, result);
-                if has_gate {
+                layout.finish(folded, sinks.map(|sinks| sinks[head]), result);
+                if let Some(at) = head_gates_at {
+                    layout.isa.scale(result, sigmoid(self.projected[row][at + head]));
+                }
+                if config.attention_gate {
                     let gated = &mut folded[..head_dim];
                     gated.copy_from_slice(
                         &self.projected[row][(2 * head + 1) * head_dim..][..head_dim],
@@ -226,31 +228,4 @@ impl Attention {
             }
         });
     }
-}
-
-/// `x += output(attended)`, with the norms that the model has. `scratch.inner` holds the heads.
-pub fn add_output<M, P: Products<M>>(
-    ops: Ops,
-    products: &mut P,
-    Weights { sub_norm, output, post_norm, .. }: &Weights<M>,
-    x: &mut Rows,
-    Scratch { inner: attended, delta }: &mut Scratch,
-) -> Result<(), P::Error> {
-    products.project(ops, Input::normed(attended, sub_norm), &[output], delta)?;
-    ops.add_residual(x, delta, post_norm.as_ref());
-    Ok(())
-}
-
-/// What a batch writes to the pages of one cache group, in the order of the pages' ids.
-fn page_writes(batch: &Batch, cache_group: usize) -> Vec<PageWrite> {
-    let mut writes = Vec::new();
-    for (first_row, span) in &batch.spans {
-        writes.extend(span.page_runs().map(|positions| PageWrite {
-            page: span.page(cache_group, positions.start / PAGE_TOKENS),
-            first_row: first_row + positions.start - span.position,
-            positions,
-        }));
-    }
-    writes.sort_unstable_by_key(|write| write.page);
-    writes
 }

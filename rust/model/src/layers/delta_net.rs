@@ -4,13 +4,13 @@
 
 use std::ops::Range;
 
-use citric_checkpoint::{DeltaNet as Weights, DeltaNetConfig, HeadOrder};
+use citric_checkpoint::{DeltaNet as Weights, DeltaNetConfig};
 use citric_kernels::delta::{Gates, Tokens};
 use citric_kernels::matrix::STRIP;
 use citric_kernels::{Activation, Floats, Isa};
 use citric_pool::PerWorker;
 
-use super::Scratch;
+use super::router::sigmoid;
 use crate::batch::{Batch, Span};
 use crate::cache::Cache;
 use crate::linear::{Input, Products};
@@ -126,8 +126,7 @@ impl DeltaNet {
         });
 
         out.reshape(batch.len(), sizes.value_width()).update(team, |row, out, _| {
-            let (first_row, span) =
-                &batch.spans[batch.spans.partition_point(|&(first, _)| first <= row) - 1];
+            let (first_row, span) = batch.span_of(row);
             let own = &results[(first_row * sizes.value_heads + row - first_row) * row_len..];
             for (index, result) in
                 own.chunks(span.tokens.len() * row_len).take(sizes.value_heads).enumerate()
@@ -143,19 +142,6 @@ impl DeltaNet {
         });
         ops.lap("recurrence");
     }
-}
-
-/// `x += output(gated results)`, which `scratch.inner` holds.
-pub fn add_output<M, P: Products<M>>(
-    ops: Ops,
-    products: &mut P,
-    weights: &Weights<M>,
-    x: &mut Rows,
-    Scratch { inner: gated, delta }: &mut Scratch,
-) -> Result<(), P::Error> {
-    products.project(ops, Input::plain(gated), &[&weights.output], delta)?;
-    ops.add_residual(x, delta, None);
-    Ok(())
 }
 
 impl<M> Step<'_, M> {
@@ -185,12 +171,7 @@ impl<M> Step<'_, M> {
 
         for (member, values) in results.chunks_exact_mut(count * head.row_len()).enumerate() {
             let value_head = order.value_head(sizes, key_head, member);
-            self.convolve(
-                task,
-                Channels::value(sizes, *order, key_head, member),
-                values,
-                head.row_len(),
-            );
+            self.convolve(task, Channels::value(sizes, value_head, member), values, head.row_len());
             gates.clear();
             gates.extend(rows.clone().map(|row| self.gates(row, value_head)));
 
@@ -229,6 +210,7 @@ impl<M> Step<'_, M> {
                 ])
             });
             self.math.isa.convolve(&mut out[..len], &mut taps);
+            self.math.isa.silu(&mut out[..len]);
         }
         for position in positions.rev().take(self.layout.recent_positions()) {
             recent[place(position)..][..len].copy_from_slice(input(position));
@@ -242,7 +224,7 @@ impl<M> Step<'_, M> {
         let decay = (-self.weights.decay_rates[value_head] * softplus(alphas[value_head])).exp();
         Gates {
             decay: if decay < LEAST_DECAY { 0.0 } else { decay },
-            strength: 1.0 / (1.0 + (-betas[value_head]).exp()),
+            strength: sigmoid(betas[value_head]),
         }
     }
 
@@ -277,8 +259,7 @@ impl Channels {
         Self { in_state: sizes.key_dim, ..Self::query(sizes, sizes.key_heads + key_head) }
     }
 
-    fn value(sizes: &DeltaNetConfig, order: HeadOrder, key_head: usize, member: usize) -> Self {
-        let head = order.value_head(sizes, key_head, member);
+    fn value(sizes: &DeltaNetConfig, head: usize, member: usize) -> Self {
         let start = 2 * sizes.key_heads * sizes.key_dim + head * sizes.value_dim;
         Self {
             in_row: start..start + sizes.value_dim,

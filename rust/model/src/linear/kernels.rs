@@ -3,29 +3,35 @@
 use std::convert::Infallible;
 use std::ops::Range;
 
-use citric_checkpoint::{Linear, Projection, Role};
-use citric_kernels::matrix::{STRIP, Strip};
+use citric_checkpoint::{Expert, Linear, Projection, Role};
 use citric_kernels::{Inputs, Isa};
 use citric_pool::PerWorker;
 
-use super::{Input, Matrix, Products, Rounded, Workspace, fill_strips, joint_width};
+use super::experts::ExpertKernels;
+use super::{Input, Matrix, Products, Rounded, Routes, Workspace, fill_strips, joint_width};
 use crate::ops::Ops;
 use crate::rows::Rows;
 
-/// The most matrices in one product: query, key and value.
-const MOST_LINEARS: usize = 3;
+/// The most matrices in one product: query, key, value and the heads' gates.
+const MOST_LINEARS: usize = 4;
 
 pub struct Kernels {
     isa: Isa,
     /// One for each matrix of a product, should each have an input form of its own.
     rounded: [Rounded; MOST_LINEARS],
     workspaces: PerWorker<Workspace>,
+    experts: ExpertKernels,
 }
 
 impl Kernels {
     pub fn new(isa: Isa, threads: usize) -> Self {
         let rounded = std::array::from_fn(|_| Rounded::new(isa, threads));
-        Self { isa, rounded, workspaces: PerWorker::new(threads, Workspace::default) }
+        Self {
+            isa,
+            rounded,
+            workspaces: PerWorker::new(threads, Workspace::default),
+            experts: ExpertKernels::new(isa, threads),
+        }
     }
 
     /// Rounds `input` once for each run of matrices that share an input form. Returns, for each
@@ -52,23 +58,6 @@ impl Kernels {
     fn inputs(&self, source: usize, tokens: Range<usize>) -> Inputs<'_> {
         self.rounded[source].inputs().slice(tokens)
     }
-
-    /// One strip of `weight * inputs + bias`, in one of the workspace's two buffers.
-    fn strip<'w>(
-        &self,
-        Linear { weight, bias }: &Linear<Matrix>,
-        strip: usize,
-        inputs: Inputs,
-        workspace: &'w mut Workspace,
-        buffer: usize,
-    ) -> &'w mut [Strip] {
-        let sums = workspace.multiply(buffer, weight.layout, &weight.storage, strip, inputs);
-        if let Some(bias) = bias {
-            let bias = &bias[strip * STRIP..bias.len().min((strip + 1) * STRIP)];
-            sums.iter_mut().for_each(|sums| self.isa.add(&mut sums[..bias.len()], bias));
-        }
-        sums
-    }
 }
 
 impl Products<Matrix> for Kernels {
@@ -90,7 +79,13 @@ impl Products<Matrix> for Kernels {
             while let Some(later) = strip.checked_sub(linears[index].weight.layout.strips()) {
                 (strip, index) = (later, index + 1);
             }
-            self.strip(linears[index], strip, self.inputs(sources[index], tokens), workspace, 0)
+            workspace.project(
+                self.isa,
+                0,
+                linears[index],
+                strip,
+                self.inputs(sources[index], tokens),
+            )
         });
         ops.lap(Phases::of(linears[0].weight.role).product);
         Ok(())
@@ -107,13 +102,23 @@ impl Products<Matrix> for Kernels {
         let [gate_source, up_source, ..] = self.round(ops, input, &[gate, up]);
         out.reshape(input.rows.len(), gate.weight.layout.rows());
         fill_strips(team, &self.workspaces, out, |workspace, strip, tokens| {
-            self.strip(gate, strip, self.inputs(gate_source, tokens.clone()), workspace, 0);
-            self.strip(up, strip, self.inputs(up_source, tokens), workspace, 1);
-            let [gates, ups] = &mut workspace.sums;
-            math.isa.gate(math.activation, gates, ups);
-            gates.as_chunks().0
+            workspace.project(self.isa, 0, gate, strip, self.inputs(gate_source, tokens.clone()));
+            workspace.project(self.isa, 1, up, strip, self.inputs(up_source, tokens));
+            workspace.gate(math)
         });
         ops.lap(Phases::of(gate.weight.role).product);
+        Ok(())
+    }
+
+    fn run_experts(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        experts: &[Expert<Matrix>],
+        routes: &Routes,
+        out: &mut Rows,
+    ) -> Result<(), Infallible> {
+        self.experts.run(ops, input, experts, routes, out);
         Ok(())
     }
 }
@@ -128,13 +133,16 @@ impl Phases {
     fn of(role: Role) -> Self {
         use Projection::*;
         let (rounding, product) = match role.projection() {
-            Some(Query | Key | Value) => ("norm before attention", "query, key, value"),
+            Some(Query | Key | Value | HeadGates) => ("norm before attention", "query, key, value"),
             Some(Output) => ("rounding after attention", "attention output"),
             Some(DeltaQkv | DeltaGate) => ("norm before the recurrence", "recurrence inputs"),
             Some(DeltaBeta | DeltaAlpha) => ("recurrence gates", "recurrence gates"),
             Some(DeltaOutput) => ("rounding after the recurrence", "recurrence output"),
-            Some(Gate | Up) => ("norm before the MLP", "gate and up"),
-            Some(Down) => ("rounding in the MLP", "down"),
+            Some(ConvInput) => ("norm before the convolution", "convolution inputs"),
+            Some(ConvOutput) => ("rounding after the convolution", "convolution output"),
+            Some(Router) => ("routing", "routing"),
+            Some(Gate | Up | ExpertGate(_) | ExpertUp(_)) => ("norm before the MLP", "gate and up"),
+            Some(Down | ExpertDown(_)) => ("rounding in the MLP", "down"),
             Some(PerLayerGate | PerLayerOutput) | None => ("per-layer inputs", "per-layer inputs"),
         };
         Self { rounding, product }

@@ -1,20 +1,15 @@
-//! Laying a checkpoint's tensors out for the kernels, side by side on huge pages.
+//! Laying one of a checkpoint's tensors out for the kernels.
 
-use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use citric_checkpoint::{Config, Role, Tensor, Weights};
+use citric_checkpoint::{Role, Tensor};
 use citric_formats::CodedRow;
 use citric_kernels::matrix::Layout;
-use citric_pack::{Progress, report};
-use citric_pool::{HugeBuffer, PerWorker, Team};
+use citric_pool::{PerWorker, Team};
 
 use super::rounded::InputForm;
 use super::storage::Storage;
 use crate::{Error, Options};
-
-/// Each matrix starts on one, so that no vector load straddles two.
-const CACHE_LINE: usize = 64;
 
 /// A matrix that is laid out for the kernels.
 pub struct Matrix {
@@ -29,47 +24,7 @@ pub fn layout_of(tensor: &Tensor, options: &Options) -> Result<Layout, Error> {
     Ok(citric_pack::layout(tensor, format, options.isa)?)
 }
 
-/// The decoder's matrices, ready to be multiplied.
-pub struct LaidOut {
-    pub weights: Weights<Matrix>,
-    /// The memory that they take.
-    pub bytes: usize,
-}
-
-/// Packs the decoder's matrices into one buffer, in the order in which a token meets them.
-pub fn lay_out(
-    weights: Weights<Tensor>,
-    config: &Config,
-    options: &Options,
-    team: &Team,
-    progress: &Progress,
-) -> Result<LaidOut, Error> {
-    let (mut to_pack, mut total) = (Vec::new(), 0);
-    let placed = weights.try_map(|_, tensor| {
-        let layout = layout_of(&tensor, options)?;
-        let range = total..total + layout.bytes();
-        total = range.end.next_multiple_of(CACHE_LINE);
-        let input_form =
-            InputForm::new(layout.format(), tensor.input_map(), options.rounding(config));
-        to_pack.push((tensor, layout, range.clone()));
-        Ok::<_, Error>((layout, input_form, range))
-    })?;
-
-    let mut buffer = HugeBuffer::resident(total, team)?;
-    for (tensor, layout, range) in to_pack {
-        report(progress, "Loading", range.start, total)?;
-        pack(&tensor, layout, &mut buffer[range], team)?;
-    }
-    report(progress, "Loading", total, total)?;
-
-    let storage = Storage::anonymous(buffer);
-    let Ok(weights) = placed.try_map(|role, (layout, input_form, range)| {
-        Ok::<_, Infallible>(Matrix { role, layout, input_form, storage: storage.slice(range) })
-    });
-    Ok(LaidOut { weights, bytes: total })
-}
-
-/// Writes `tensor` to `bytes` in `layout`, and lets go of the file's pages.
+/// Writes `tensor` to `bytes` in `layout`.
 pub fn pack(tensor: &Tensor, layout: Layout, bytes: &mut [u8], team: &Team) -> Result<(), Error> {
     let packer = Packer::new(tensor, layout, team);
     // Strip by strip, so that each worker reads its own part of the file.
@@ -80,7 +35,6 @@ pub fn pack(tensor: &Tensor, layout: Layout, bytes: &mut [u8], team: &Team) -> R
             packer.pack(plane * layout.strips() + index, strip.row(plane), worker);
         }
     });
-    tensor.release();
     packer.finish()
 }
 

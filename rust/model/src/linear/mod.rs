@@ -1,9 +1,11 @@
 //! Linear layers: where their matrices lie, and how a step multiplies by them.
 
+mod experts;
 mod kernels;
 pub mod matrix;
 mod products;
 mod rounded;
+mod routes;
 mod storage;
 mod strips;
 
@@ -11,4 +13,6 @@ pub use kernels::Kernels;
 pub use matrix::Matrix;
 pub use products::{Input, Products, joint_width};
 pub use rounded::{InputForm, Rounded};
+pub use routes::Routes;
+pub use storage::Storage;
 pub use strips::{Workspace, fill_strips};

@@ -1,8 +1,9 @@
 //! What a forward pass asks of whoever multiplies by its matrices.
 
-use citric_checkpoint::{Linear, Norm};
+use citric_checkpoint::{Expert, Linear, Norm};
 use citric_kernels::matrix::STRIP;
 
+use super::Routes;
 use super::rounded::{InputForm, Rounded};
 use crate::ops::Ops;
 use crate::rows::{Rows, Selection};
@@ -50,6 +51,16 @@ pub trait Products<M> {
         input: Input,
         gate: &Linear<M>,
         up: &Linear<M>,
+        out: &mut Rows,
+    ) -> Result<(), Self::Error>;
+
+    /// Takes the rows of `input` through their experts. `out` gets a row for each slot of `routes`.
+    fn run_experts(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        experts: &[Expert<M>],
+        routes: &Routes,
         out: &mut Rows,
     ) -> Result<(), Self::Error>;
 }

@@ -18,7 +18,11 @@ pub struct InputForm {
 impl InputForm {
     /// For a matrix with codes of `format`, or else of floats, in a model that rounds as `usual`.
     pub fn new(format: Option<Format>, map: Option<&Arc<InputMap>>, usual: Rounding) -> Self {
-        let Some(format) = format else { return Self { map: None, rounding: usual } };
+        let Some(format) = format else {
+            let token_floor =
+                if let Rounding::Float { token_floor } = usual { token_floor } else { None };
+            return Self { map: None, rounding: Rounding::Float { token_floor } };
+        };
         let rounding = match (map.map(|map| &**map), format) {
             // Mixing leaves few outliers, and one trit errs far more than one scale for the token
             // does. That allows the quicker integer kernel.
@@ -88,6 +92,18 @@ impl Rounded {
     }
 
     pub fn inputs(&self) -> Inputs<'_> {
-        Inputs::new(self.rows.as_slice(), self.cols, self.rounding)
+        self.as_inputs(self.rows.as_slice())
+    }
+
+    /// Copies some rows into `words`, for [`Self::as_inputs`].
+    pub fn gather(&self, rows: &[usize], words: &mut Floats) {
+        let width = self.rows.width();
+        for (words, &row) in words.resize(rows.len() * width).chunks_exact_mut(width).zip(rows) {
+            words.copy_from_slice(&self.rows[row]);
+        }
+    }
+
+    pub fn as_inputs<'a>(&self, words: &'a [f32]) -> Inputs<'a> {
+        Inputs::new(words, self.cols, self.rounding)
     }
 }

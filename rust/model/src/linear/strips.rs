@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
+use citric_checkpoint::Linear;
 use citric_kernels::matrix::{self, Layout, STRIP, Strip};
-use citric_kernels::{Floats, Inputs};
-use citric_pool::{PerWorker, Team};
+use citric_kernels::{Floats, Inputs, Isa};
+use citric_pool::{PerWorker, Team, Tile};
 
+use super::Matrix;
+use crate::ops::Math;
 use crate::rows::Rows;
 
 /// Tokens that meet a strip of weights together: enough to pay for unpacking it, and few enough
@@ -16,7 +19,7 @@ const TILE_TOKENS: usize = 128;
 #[derive(Default)]
 pub struct Workspace {
     scratch: Box<matrix::Scratch>,
-    pub sums: [Floats; 2],
+    sums: [Floats; 2],
 }
 
 impl Workspace {
@@ -33,6 +36,46 @@ impl Workspace {
         layout.multiply(bytes, strip, inputs, sums, &mut self.scratch);
         sums
     }
+
+    /// One strip of `weight * inputs + bias`, into one of two buffers.
+    pub fn project(
+        &mut self,
+        isa: Isa,
+        buffer: usize,
+        Linear { weight, bias }: &Linear<Matrix>,
+        strip: usize,
+        inputs: Inputs,
+    ) -> &mut [Strip] {
+        let sums = self.multiply(buffer, weight.layout, &weight.storage, strip, inputs);
+        if let Some(bias) = bias {
+            let bias = &bias[strip * STRIP..bias.len().min((strip + 1) * STRIP)];
+            sums.iter_mut().for_each(|sums| isa.add(&mut sums[..bias.len()], bias));
+        }
+        sums
+    }
+
+    /// `activation(first buffer) * second buffer`
+    pub fn gate(&mut self, math: &Math) -> &[Strip] {
+        let [gates, ups] = &mut self.sums;
+        math.isa.gate(math.activation, gates, ups);
+        gates.as_chunks().0
+    }
+}
+
+/// How many of `tokens` meet a strip together.
+pub fn even_share(tokens: usize) -> usize {
+    tokens.div_ceil(tokens.div_ceil(TILE_TOKENS).max(1)).next_multiple_of(8).max(1)
+}
+
+/// Copies each token's sums into its row of `tile`, from column `col` of the grid on.
+pub fn write_strip(tile: &mut Tile<f32>, col: usize, sums: &[Strip]) {
+    let skipped = col - tile.cols().start;
+    for (token, sums) in tile.rows().zip(sums) {
+        match &mut tile.row(token)[skipped..] {
+            row if row.len() >= STRIP => row[..STRIP].copy_from_slice(sums),
+            row => row.copy_from_slice(&sums[..row.len()]),
+        }
+    }
 }
 
 /// Cuts `out` into strips of columns for some tokens each, and fills each from what `compute`
@@ -44,16 +87,9 @@ pub fn fill_strips(
     compute: impl for<'w> Fn(&'w mut Workspace, usize, Range<usize>) -> &'w [Strip] + Sync,
 ) {
     let (tokens, width) = (out.len(), out.width());
-    let even_share =
-        tokens.div_ceil(tokens.div_ceil(TILE_TOKENS).max(1)).next_multiple_of(8).max(1);
-    team.for_each_tile(out.values(), width, [even_share, STRIP], |mut tile, worker| {
-        let mut workspace = workspaces.get(worker);
-        let sums = compute(&mut workspace, tile.cols().start / STRIP, tile.rows());
-        for (token, sums) in tile.rows().zip(sums) {
-            match tile.row(token) {
-                row if row.len() == STRIP => row.copy_from_slice(sums),
-                row => row.copy_from_slice(&sums[..row.len()]),
-            }
-        }
+    team.for_each_tile(out.values(), width, [even_share(tokens), STRIP], |mut tile, worker| {
+        let (mut workspace, col) = (workspaces.get(worker), tile.cols().start);
+        let sums = compute(&mut workspace, col / STRIP, tile.rows());
+        write_strip(&mut tile, col, sums);
     });
 }

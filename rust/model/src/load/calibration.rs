@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use citric_checkpoint::{Config, Linear, Tensor, Weights};
+use citric_checkpoint::{Checkpoint, Expert, Linear, Tensor, Weights};
 use citric_kernels::attention::CacheType;
 use citric_pack::{Importance, Progress, report};
 use citric_pool::Team;
@@ -10,7 +10,8 @@ use fastrand::Rng;
 
 use crate::cache::Cache;
 use crate::head::ExactHead;
-use crate::linear::{Input, Kernels, Matrix, Products, matrix};
+use crate::linear::{Input, Kernels, Matrix, Products, Routes};
+use crate::load::placement::{self, Placement};
 use crate::ops::Ops;
 use crate::profile::Profile;
 use crate::rows::Rows;
@@ -27,13 +28,15 @@ const SEED: u64 = 0x006c_656d_6f6e;
 /// How large each input of each matrix is, when the model runs on `weights`.
 pub fn measure_importance(
     weights: Weights<Tensor>,
-    config: &Config,
+    checkpoint: &Checkpoint,
     options: &Options,
     team: &Team,
     progress: &Progress,
 ) -> Result<Importance, Error> {
+    let (config, placement) = (checkpoint.config(), Placement::for_one_run(checkpoint, options)?);
     let mut head = ExactHead::new(weights.head.clone(), config, options, team)?;
-    let weights = matrix::lay_out(weights, config, options, team, progress)?.weights;
+    let weights =
+        placement::lay_out(weights, checkpoint, placement, options, team, progress)?.weights;
     let kernels = Kernels::new(options.isa, team.threads());
     let mut transformer = Transformer::new(config, weights, options.isa, team.threads());
     // One cache type for all, so that the weights do not depend on the `kv` option.
@@ -91,6 +94,21 @@ impl Products<Matrix> for Observer {
     ) -> Result<(), Infallible> {
         self.observe(ops, input, &[gate, up]);
         self.kernels.project_gated(ops, input, gate, up, out)
+    }
+
+    /// An expert sees too few tokens to be judged by its own. So all share the layer's inputs, and
+    /// their downs go unobserved.
+    fn run_experts(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        experts: &[Expert<Matrix>],
+        routes: &Routes,
+        out: &mut Rows,
+    ) -> Result<(), Infallible> {
+        let linears = Vec::from_iter(experts.iter().flat_map(|expert| [&expert.gate, &expert.up]));
+        self.observe(ops, input, &linears);
+        self.kernels.run_experts(ops, input, experts, routes, out)
     }
 }
 

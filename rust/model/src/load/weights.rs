@@ -24,8 +24,13 @@ pub fn packed_weights(
     };
     let mut packing = plan.round(team, progress)?;
     if packing.can_refine() {
-        let (rounded, config) = (packing.weights()?, checkpoint.config());
-        let importance = calibration::measure_importance(rounded, config, options, team, progress)?;
+        let importance = calibration::measure_importance(
+            packing.weights()?,
+            checkpoint,
+            options,
+            team,
+            progress,
+        )?;
         packing.refine(&importance, team, progress)?;
     }
     Ok(packing.finish(team)?)

@@ -31,7 +31,7 @@ fn cgroup_room(root: &Path, groups: &str) -> Option<u64> {
 }
 
 /// The number after `key` in a table with a key and a number on each line.
-fn field(table: &str, key: &str) -> Option<u64> {
+pub(super) fn field(table: &str, key: &str) -> Option<u64> {
     let mut lines = table.lines().map(str::split_whitespace);
     lines.find_map(|mut words| if words.next()? == key { words.next()?.parse().ok() } else { None })
 }
@@ -42,6 +42,11 @@ pub use pages::*;
 mod pages {
     pub fn ask_for_huge_pages(map: &memmap2::MmapMut) {
         // A kernel without them refuses, and small pages work too.
+        let _ = map.advise(memmap2::Advice::HugePage);
+    }
+
+    /// Has pages that are not in memory read in as huge ones, where the file system can.
+    pub fn ask_for_huge_file_pages(map: &memmap2::Mmap) {
         let _ = map.advise(memmap2::Advice::HugePage);
     }
 
@@ -60,6 +65,8 @@ mod pages {
 #[cfg(not(target_os = "linux"))]
 mod pages {
     pub fn ask_for_huge_pages(_: &memmap2::MmapMut) {}
+
+    pub fn ask_for_huge_file_pages(_: &memmap2::Mmap) {}
 
     pub fn discard(_: &mut [u8]) {}
 }

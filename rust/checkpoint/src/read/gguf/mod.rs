@@ -2,8 +2,8 @@
 
 mod config;
 mod end_tokens;
-mod fused;
 mod header;
+mod layers;
 mod rope;
 mod rotation;
 

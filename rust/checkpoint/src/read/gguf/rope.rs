@@ -6,7 +6,7 @@ use crate::read::checks::{checked, finite_values};
 use crate::read::config::rope_dims;
 use crate::read::fields::{COUNT, FLAG, Fields, POSITIONS, POSITIVE, TEXT};
 use crate::read::source::Entries;
-use crate::{Error, Result};
+use crate::{Error, QueryGrowth, Result};
 
 /// For the layers that see all positions. It takes their divisors out of `entries`.
 pub fn global(
@@ -19,23 +19,43 @@ pub fn global(
     let theta = fields.or("rope.freq_base", POSITIVE, family.gguf.rope_theta)?;
     let factor = fields.nonzero("rope.scaling.factor")?.or(fields.nonzero("rope.scale_linear")?);
     let mut rope = Rope::from(rope::plain(theta, dims));
-    match fields.or("rope.scaling.type", TEXT, "linear".into())?.as_str() {
-        "none" => {}
+    let scaling = fields.or("rope.scaling.type", TEXT, "linear".into())?;
+    match scaling.as_str() {
+        "none" | "longrope" => {}
         "linear" => rope::linear_scaling(&mut rope.frequencies, factor.unwrap_or(1.0)),
-        "yarn" => rope = yarn(fields, factor.unwrap_or(1.0))?.rope(theta, dims),
+        "yarn" => rope = yarn(fields, family, factor.unwrap_or(1.0))?.rope(theta, dims),
         kind => {
-            let way_out = "the supported ones are none, linear and yarn";
+            let way_out = "the supported ones are none, linear, yarn and longrope";
             return Err(Error::unsupported(format!("the RoPE type `{kind}`"), way_out));
         }
     }
     rope.magnitude *= fields.nonzero("rope.scaling.attn_factor")?.unwrap_or(1.0);
-    if let Some((name, entry)) = entries.remove_entry("rope_freqs.weight") {
-        let divisors = finite_values(&checked(&name, entry, &[dims / 2])?)?;
-        for (frequency, divisor) in rope.frequencies.iter_mut().zip(divisors) {
-            *frequency /= divisor;
-        }
+
+    let [plain, short, long] =
+        ["rope_freqs", "rope_factors_short", "rope_factors_long"].map(|it| format!("{it}.weight"));
+    let (has_plain, has_long) = (entries.contains_key(&plain), entries.contains_key(&long));
+    let mut divisors = |name: String| match entries.remove(&name) {
+        Some(entry) => finite_values(&checked(&name, entry, &[dims / 2])?),
+        None => Err(Error::MissingTensor(name)),
+    };
+    if has_plain {
+        rope.frequencies = rope::divided(&rope.frequencies, &divisors(plain)?);
+    }
+    if has_long || scaling == "longrope" {
+        let (long, short) = (divisors(long)?, divisors(short)?);
+        rope = rope.long(&short, &long, original_context(fields)?);
     }
     Ok(rope)
+}
+
+pub fn query_growth(fields: Fields) -> Result<Option<QueryGrowth>> {
+    let growth = |rate| Ok(QueryGrowth { rate, period: original_context(fields)? });
+    fields.nonzero("attention.temperature_scale")?.map(growth).transpose()
+}
+
+fn original_context(fields: Fields) -> Result<usize> {
+    let context = fields.required("context_length", POSITIONS)?;
+    fields.or("rope.scaling.original_context_length", POSITIONS, context)
 }
 
 /// For the layers with a window, where they have a RoPE of their own.
@@ -48,18 +68,17 @@ fn turned(fields: Fields, family: &Family, key: &str, head_dim: usize) -> Result
     rope_dims(family, &fields.name(key), fields.or(key, COUNT, head_dim)?, head_dim)
 }
 
-fn yarn(fields: Fields, factor: f32) -> Result<Yarn> {
+fn yarn(fields: Fields, family: &Family, factor: f32) -> Result<Yarn> {
     let blend = "rope.scaling.yarn_ext_factor";
     if fields.nonzero(blend)?.is_some_and(|share| share != 1.0) {
         fields.refuse(&[(blend, "a blend of YaRN and linear scaling")])?;
     }
-    let context = fields.required("context_length", POSITIONS)?;
     Ok(Yarn {
         factor,
-        original_context: fields.or("rope.scaling.original_context_length", POSITIONS, context)?,
+        original_context: original_context(fields)?,
         fast: fields.nonzero("rope.scaling.yarn_beta_fast")?,
         slow: fields.nonzero("rope.scaling.yarn_beta_slow")?,
-        truncate: fields.or("rope.scaling.yarn_truncate", FLAG, true)?,
+        truncate: fields.or("rope.scaling.yarn_truncate", FLAG, family.gguf.yarn_truncate)?,
         magnitude: fields.nonzero("rope.scaling.yarn_attn_factor")?,
         rates: fields.nonzero("rope.scaling.yarn_log_multiplier")?.map(|rate| [1.0, rate]),
     })

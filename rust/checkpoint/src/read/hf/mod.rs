@@ -1,6 +1,7 @@
 //! Hugging Face's layout: safetensors files with JSON beside them. Citric's file is one of these.
 
 mod config;
+mod layers;
 mod rope;
 mod tensors;
 
@@ -9,8 +10,8 @@ use std::io;
 use std::path::Path;
 
 use crate::read::fields::{Fields, TEXT, TOKENS, bad_key};
-use crate::read::safetensors;
 use crate::read::source::{Entries, MappedFile, Source, is_file_name};
+use crate::read::{fused, safetensors};
 use crate::tensor::mapping::Bytes;
 use crate::{Error, Metadata, Result};
 
@@ -66,11 +67,17 @@ pub fn open_files(folder: &Path, files: Vec<MappedFile>) -> Result<Source> {
     };
     let (mut config, layout) =
         config::read(&json, &entries).map_err(|error| error.at(&config_path))?;
+    fused::split(&mut entries, &config, &layout)?;
 
     let generation_path = folder.join("generation_config.json");
     if let Some(json) = read_json(&generation_path)? {
-        let stops = Fields::new(&json, "").or("eos_token_id", TOKENS, vec![]);
-        config.stop_tokens.extend(stops.map_err(|error| error.at(&generation_path))?);
+        let tokens = |key| {
+            Fields::new(&json, "")
+                .or(key, TOKENS, vec![])
+                .map_err(|error| error.at(&generation_path))
+        };
+        config.stop_tokens.extend(tokens("eos_token_id")?);
+        config.suppressed_tokens = tokens("suppress_tokens")?;
     }
     Ok(Source { files, entries, config, layout, metadata: None })
 }

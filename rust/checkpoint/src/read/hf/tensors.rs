@@ -8,10 +8,11 @@ pub fn is_citric(entries: &Entries) -> bool {
 
 /// Whether a tensor serves images, sound or multi-token prediction, or is a table that the config gives anyway.
 pub fn is_unused(name: &str) -> bool {
-    const PREFIXES: [&str; 7] = [
+    const PREFIXES: [&str; 8] = [
         "mtp.",
         "visual.",
         "vision_tower.",
+        "vision_embedder.",
         "audio_tower.",
         "multi_modal_projector.",
         "embed_vision.",

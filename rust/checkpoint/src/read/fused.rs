@@ -1,15 +1,18 @@
 //! Files that store several projections of one input as one tensor.
 
+use crate::model::layout::Layout;
+use crate::read::checks::readable_encoding;
 use crate::read::source::{self, Entries, Entry};
 use crate::tensor::encoding::Encoding;
-use crate::{Config, Error, Result};
+use crate::{Config, Error, MixerKind, Result};
 
 /// Replaces each fused tensor by its parts, which lie one below the other. Nothing is copied.
-pub fn split(entries: &mut Entries, config: &Config) -> Result<()> {
+pub fn split(entries: &mut Entries, config: &Config, layout: &Layout) -> Result<()> {
+    let Layout { prefix, names, .. } = layout;
     for (index, layer) in config.layers.iter().enumerate() {
         let mut split = |whole: &str, parts: &[&str], rows: &[usize]| {
             for (end, cols) in [("weight", Some(config.hidden_size)), ("bias", None)] {
-                let name = |stem: &&str| format!("blk.{index}.{stem}.{end}");
+                let name = |stem: &&str| format!("{prefix}{}.{index}.{stem}.{end}", names.layers);
                 if let Some((fused_name, fused)) = entries.remove_entry(&name(&whole)) {
                     let pieces = cut(fused_name, &fused, rows, cols)?;
                     source::extend(entries, parts.iter().map(name).zip(pieces).collect())?;
@@ -17,13 +20,20 @@ pub fn split(entries: &mut Entries, config: &Config) -> Result<()> {
             }
             Ok::<_, Error>(())
         };
-        if let Some(sizes) = layer.delta_net {
-            let rows = [sizes.channels(), sizes.value_width()];
-            split("attn_qkv_gate", &["attn_qkv", "attn_gate"], &rows)?;
-            split("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"], &[sizes.value_heads; 2])?;
-        } else {
-            let rows = layer.attention_rows(config.attention_gate);
-            split("attn_qkv", &["attn_q", "attn_k", "attn_v"], &rows)?;
+        match layer.mixer {
+            MixerKind::Attention => {
+                let rows = layer.attention_rows(config.attention_gate);
+                split(names.qkv, &[names.query, names.key, names.value], &rows)?;
+            }
+            MixerKind::DeltaNet(sizes) => {
+                let (names, rows) = (names.delta_net, [sizes.channels(), sizes.value_width()]);
+                split("attn_qkv_gate", &[names.qkv, names.gate], &rows)?;
+                split("ssm_beta_alpha", &[names.beta, names.alpha], &[sizes.value_heads; 2])?;
+            }
+            MixerKind::Convolution { .. } => {}
+        }
+        if let Some(gate_up) = names.gate_up {
+            split(gate_up, &[names.mlp.gate, names.mlp.up], &[layer.mlp_size; 2])?;
         }
     }
     Ok(())
@@ -36,7 +46,7 @@ fn cut(name: String, fused: &Entry, rows: &[usize], cols: Option<usize>) -> Resu
     if fused.shape != expected {
         return Err(Error::Shape { name, found: fused.shape.clone(), expected });
     }
-    let encoding = fused.encoding.clone().map_err(Error::Damaged)?;
+    let encoding = readable_encoding(&name, fused)?;
     let (block_weights, block_bytes) = encoding.block();
     // I2_S interleaves runs of 128 weights, across the ends of rows.
     let unit = if encoding == Encoding::I2_S { 128 } else { block_weights };
