@@ -74,7 +74,7 @@ GEMMA3 = {"num_hidden_layers": 7, "sliding_window_pattern": 6, "query_pre_attn_s
 # llama.cpp does not read YaRN's `beta_fast` from the file.
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 # Nor does it read `truncate`.
-GPT_OSS = {"rope_scaling": YARN, "swiglu_limit": 7.0}
+GPT_OSS = {"rope_scaling": YARN | {"truncate": True}, "swiglu_limit": 7.0}
 MINISTRAL3 = {
     "rope_parameters": YARN
     | {"original_max_position_embeddings": 32, "factor": 64.0, "rope_theta": 1e4}
@@ -95,7 +95,7 @@ CASES = {
     "Qwen3.5-MoE": Case("qwen3.5-moe", HYBRID),
     "Maple": Case("maple", WIDE_EXPERTS, ("TQ2_0",), is_published=True),
     "Gemma 4 E2B": Case("gemma4", {"use_double_wide_mlp": True}),
-    "Gemma 4 12B": Case("gemma4-12b", {}),
+    "Gemma 4 12B": Case("gemma4-12b", {}, is_published=True),
     "Gemma 4 26B-A4B": Case("gemma4-moe", {}),
     "gpt-oss": Case("gpt-oss", GPT_OSS),
     "gpt-oss, MXFP4 experts": Case("gpt-oss", GPT_OSS, is_published=True),

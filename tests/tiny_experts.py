@@ -46,7 +46,7 @@ def rewrite(experts, *, prepare=lambda x: x, gated=None):
 
 
 def apart(tensors, names):
-    """Each expert's own tensors in place of the stacked ones, with `names` for gate, up and down."""
+    """Each expert's own tensors in place of the stacked ones. `names` are of gate, up and down."""
     gate, up, down = names
     found = {}
     for name, tensor in tensors.items():

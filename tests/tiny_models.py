@@ -282,6 +282,8 @@ def _as_published(family, config, tensors):
         tensors = tiny_experts.apart(tensors, ("w1", "w3", "w2"))
     elif family in ("gemma4-12b", "gemma4-moe"):
         config = {"model_type": config["model_type"].removesuffix("_text"), "text_config": config}
+        if family == "gemma4-12b":
+            config["architectures"] = ["Gemma4UnifiedForConditionalGeneration"]
         tensors = renamed(("model.", "model.language_model."))
         tensors["model.vision_embedder.patch_dense.weight"] = torch.ones(8, 8)
     elif family in ("qwen3.5", "qwen3.5-moe"):

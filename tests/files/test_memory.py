@@ -99,5 +99,5 @@ def test_a_model_too_large_for_memory_and_disk_is_refused_at_once(scratch):
     with pytest.raises(ModelError, match="of memory, but only"):
         citric_rs.load(scratch, storage="memory")
     if shutil.disk_usage(os.environ["CITRIC_CACHE"]).free < 400_000 * MB:
-        with pytest.raises(ModelError, match="in the cache folder .* but only"):
+        with pytest.raises(ModelError, match=r"in the cache folder .* but only"):
             citric_rs.load(scratch)
