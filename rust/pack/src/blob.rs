@@ -26,6 +26,10 @@ impl Blob {
         Some(Self { mapped_at: size_and_time(&bytes), bytes })
     }
 
+    pub fn hold_in_memory(&self) {
+        self.bytes.hold_in_memory();
+    }
+
     /// Whether the file was written to or cut since it was mapped. Removing or replacing it does
     /// not count, since that leaves the mapping as it was.
     pub fn was_modified(&self) -> bool {

@@ -50,6 +50,11 @@ impl Bytes {
         platform::ask_for_huge_file_pages(&self.map);
     }
 
+    /// Reads the whole file in, and keeps it in memory if the system allows.
+    pub fn hold_in_memory(&self) {
+        platform::hold_in_memory(&self.map);
+    }
+
     /// Where the view lies in its file.
     pub fn range(&self) -> Range<usize> {
         self.range.clone()

@@ -8,8 +8,9 @@ use crate::Inputs;
 use crate::codes::Codes;
 use crate::simd::Simd;
 
-/// Up to this many tokens, unpacking in registers beats unpacking into the cache.
-const FEW_TOKENS: usize = 4;
+/// For up to this many tiles of tokens, unpacking in registers beats unpacking into the cache: the
+/// arithmetic then runs while the weights arrive.
+const FEW_TILES: usize = 4;
 
 /// Writes the sums of a strip of packed panels, as `L` keeps them.
 ///
@@ -43,15 +44,15 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
         }
         for panel in (0..STRIP / S::LANES).step_by(2) {
             let (pair, operands) = (panels.skip(panel), all.skip(0, 0, panel * S::LANES));
-            if tokens <= FEW_TOKENS || const { S::TILE_TOKENS == 1 } {
-                add_tokens::<L, S, _, FEW_TOKENS>(s, pair, operands, tokens);
+            if tokens <= FEW_TILES * S::TILE_TOKENS || const { S::TILE_TOKENS == 1 } {
+                add_tokens::<L, S, _, true>(s, pair, operands, tokens);
                 continue;
             }
             let stretch = Unpacked::<Packed<S, C, K>>::CAPACITY;
             for first in (0..blocks).step_by(stretch) {
                 let blocks = stretch.min(blocks - first);
                 let unpacked = Unpacked::new(s, pair, first..first + blocks, scratch);
-                add_tokens::<L, S, _, 8>(
+                add_tokens::<L, S, _, false>(
                     s,
                     unpacked,
                     Operands { blocks, ..operands.skip(0, first, 0) },
@@ -62,12 +63,12 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
     }
 }
 
-/// Adds two panels' products with `tokens` tokens, in tiles of at most `MOST`.
+/// Adds two panels' products with `tokens` tokens. Only with `EVERY_SIZE` are there tiles of 5 to 7.
 ///
 /// # Safety
 /// `pair` and `operands` meet the conditions of [`Tile::add`] for two panels and `tokens` tokens.
 #[inline(always)]
-unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const MOST: usize>(
+unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const EVERY_SIZE: bool>(
     s: S,
     mut pair: P,
     mut operands: Operands,
@@ -75,7 +76,7 @@ unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const MOST: usize>(
 ) {
     macro_rules! tiles {
         ($($size:literal),*) => {$(
-            if const { $size <= MOST && $size <= S::TILE_TOKENS } {
+            if const { $size <= S::TILE_TOKENS && (EVERY_SIZE || !matches!($size, 5..=7)) } {
                 while tokens >= $size {
                     // SAFETY: the caller vouches for the panels, and this many tokens are left.
                     unsafe { L::add::<S, P, 2, $size>(s, pair, operands) };
@@ -86,7 +87,7 @@ unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const MOST: usize>(
             }
         )*};
     }
-    tiles!(8, 4, 3, 2, 1);
+    tiles!(8, 7, 6, 5, 4, 3, 2, 1);
 }
 
 /// Multiplies a strip with one scale a row by inputs with one scale a token, all in integers.

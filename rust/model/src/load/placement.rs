@@ -136,13 +136,18 @@ pub fn lay_out(
         let head = plan.add(placed.head.clone(), matrix::layout_of(&placed.head, options)?);
         let is_kept = placement == Placement::Mapped;
         let file = placement.cache_file(checkpoint, options, plan.bytes);
-        let storage = Storage::mapped(match file.find_blob(team, progress)? {
+        let blob = match file.find_blob(team, progress)? {
             Lookup::Found(blob) => blob,
             Lookup::Missing(claim) => {
                 let writer = plan.fill_file(claim, options, team, progress)?;
                 if is_kept { writer.finish(team)? } else { writer.for_this_process()? }
             }
-        });
+        };
+        // Otherwise an expert that sleeps for a while may have to be read from disk again.
+        if short_of(blob.len() as u64).is_none() {
+            blob.hold_in_memory();
+        }
+        let storage = Storage::mapped(blob);
         (storage.slice(decoder), Some(storage.slice(head)))
     };
     let Ok(weights) = placed.try_map(|role, (layout, input_form, range)| {

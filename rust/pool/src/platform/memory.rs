@@ -50,6 +50,11 @@ mod pages {
         let _ = map.advise(memmap2::Advice::HugePage);
     }
 
+    pub fn hold_in_memory(map: &memmap2::Mmap) {
+        // Few users may lock this much. Theirs stays until the system wants the memory.
+        let _ = map.lock().or_else(|_| map.advise(memmap2::Advice::PopulateRead));
+    }
+
     pub fn discard(bytes: &mut [u8]) {
         // SAFETY: the call only reads a system constant.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
@@ -67,6 +72,8 @@ mod pages {
     pub fn ask_for_huge_pages(_: &memmap2::MmapMut) {}
 
     pub fn ask_for_huge_file_pages(_: &memmap2::Mmap) {}
+
+    pub fn hold_in_memory(_: &memmap2::Mmap) {}
 
     pub fn discard(_: &mut [u8]) {}
 }
