@@ -20,6 +20,8 @@ pub trait Simd: Copy {
     /// Tokens in the register tile of a matrix product.
     const TILE_TOKENS: usize;
 
+    const REGISTERS: usize = 16;
+
     /// How far ahead of its reads a stream of weights is prefetched, in bytes. Tuned on Zen 3.
     const READ_AHEAD: usize = 768;
 

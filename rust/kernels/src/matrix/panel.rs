@@ -206,7 +206,9 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Packed<S, C, K> {
 
     #[inline(always)]
     fn prefetch_header(self, s: S, panel: usize, block: usize) {
-        s.prefetch_weights(self.group(panel, block).wrapping_add(S::READ_AHEAD));
+        if K::GROUP_BYTES > 0 {
+            s.prefetch_weights(self.group(panel, block).wrapping_add(S::READ_AHEAD));
+        }
     }
 }
 

@@ -80,6 +80,58 @@ unsafe fn inputs_at<'a, const T: usize>(operands: Operands, block: usize) -> [&'
     std::array::from_fn(|t| unsafe { &*operands.skip(t, block, 0).inputs })
 }
 
+/// A tile's float sums. Unless they are held in registers, they stay in the L1 cache.
+struct Sums<S: Simd, const V: usize, const T: usize> {
+    operands: Operands,
+    held: Option<[[S::F; V]; T]>,
+}
+
+impl<S: Simd, const V: usize, const T: usize> Sums<S, V, T> {
+    /// # Safety
+    /// For as long as the result lives, `operands.sums` meets the conditions of [`Tile::add`].
+    #[inline(always)]
+    unsafe fn new(s: S, operands: Operands, are_held: bool) -> Self {
+        let (stored, mut held) = (Self { operands, held: None }, [[s.splat(0.0); V]; T]);
+        for index in 0..if are_held { T * V } else { 0 } {
+            held[index / V][index % V] = stored.get(s, index / V, index % V);
+        }
+        Self { operands, held: are_held.then_some(held) }
+    }
+
+    #[inline(always)]
+    fn address(&self, t: usize, v: usize) -> *mut f32 {
+        assert!(t < T && v < V);
+        self.operands.skip(t, 0, v * S::LANES).sums
+    }
+
+    #[inline(always)]
+    fn get(&self, s: S, t: usize, v: usize) -> S::F {
+        match &self.held {
+            Some(held) => held[t][v],
+            // SAFETY: the caller of `new` vouches for the tile's sums.
+            None => unsafe { s.load(self.address(t, v)) },
+        }
+    }
+
+    #[inline(always)]
+    fn set(&mut self, s: S, t: usize, v: usize, sum: S::F) {
+        match &mut self.held {
+            Some(held) => held[t][v] = sum,
+            // SAFETY: as above.
+            None => unsafe { s.store(self.address(t, v), sum) },
+        }
+    }
+
+    #[inline(always)]
+    fn finish(mut self, s: S) {
+        if let Some(held) = self.held.take() {
+            for index in 0..T * V {
+                self.set(s, index / V, index % V, held[index / V][index % V]);
+            }
+        }
+    }
+}
+
 /// For any scales: each block's integer sum is scaled and added to a float.
 pub struct Scaled;
 
@@ -92,6 +144,7 @@ impl Tile for Scaled {
     ) {
         // SAFETY: the caller vouches for all that the loops below reach.
         enable!(s, unsafe {
+            let mut sums = Sums::<S, V, T>::new(s, operands, const { 4 * T * V <= S::REGISTERS });
             for unit in 0..operands.blocks.div_ceil(P::UNIT_BLOCKS) {
                 unroll!(place in [0, 1, 2, 3, 4] if < P::UNIT_BLOCKS, {
                     let block = unit * P::UNIT_BLOCKS + place;
@@ -100,10 +153,11 @@ impl Tile for Scaled {
                     }
                     let inputs = inputs_at(operands, block);
                     unroll!(part in [0, 1] if < P::RULE.parts, {
-                        Self::add_part::<S, P, V, T>(s, panels, &inputs, BlockIndex { unit, place }, part, operands);
+                        Self::add_part::<S, P, V, T>(s, panels, &inputs, BlockIndex { unit, place }, part, &mut sums);
                     });
                 });
             }
+            sums.finish(s);
         })
     }
 }
@@ -133,7 +187,7 @@ impl Scaled {
         inputs: &[&Block; T],
         at: BlockIndex,
         part: usize,
-        operands: Operands,
+        sums: &mut Sums<S, V, T>,
     ) {
         // Starting from minus the middle code times the inputs centres the codes. Narrow sums may
         // wrap on the way, but the centred total fits.
@@ -151,6 +205,9 @@ impl Scaled {
 
         let mut scales = [[s.splat(0.0); 2]; V];
         for v in 0..V {
+            if part == 0 {
+                panels.prefetch_header(s, v, at.unit * P::UNIT_BLOCKS + at.place);
+            }
             // SAFETY: as above.
             scales[v] = unsafe { panels.scales(s, v, at, part) };
         }
@@ -165,16 +222,11 @@ impl Scaled {
             };
             for v in 0..V {
                 let dot = s.to_float(if signed_bytes { dots[t][v] } else { s.widen(dots[t][v]) });
-                // The sums stay in the L1 cache: the dot products need the registers.
-                let address = operands.skip(t, 0, v * S::LANES).sums;
-                // SAFETY: the caller vouches for the sums.
-                unsafe {
-                    let mut sum = s.mul_add(dot, s.mul(scales[v][0], input_scale), s.load(address));
-                    if P::RULE.affine {
-                        sum = s.mul_add(scales[v][1], input_sum, sum);
-                    }
-                    s.store(address, sum);
+                let mut sum = s.mul_add(dot, s.mul(scales[v][0], input_scale), sums.get(s, t, v));
+                if P::RULE.affine {
+                    sum = s.mul_add(scales[v][1], input_sum, sum);
                 }
+                sums.set(s, t, v, sum);
             }
         }
     }
@@ -202,12 +254,7 @@ impl Tile for Grouped {
             let chains = if const { V * T <= 4 } { 2 } else { 1 };
             let mut dots = [[[s.splat_word(0); V]; T]; 2];
             // Where blocks share words, a store between them would have those unpacked twice.
-            let mut held = [[s.splat(0.0); V]; T];
-            let sums = |t: usize, v: usize| operands.skip(t, 0, v * S::LANES).sums;
-            let holds_sums = const { P::UNIT_BLOCKS > 1 };
-            for index in 0..if holds_sums { T * V } else { 0 } {
-                held[index / V][index % V] = s.load(sums(index / V, index % V));
-            }
+            let mut sums = Sums::<S, V, T>::new(s, operands, const { P::UNIT_BLOCKS > 1 });
             for unit in 0..operands.blocks.div_ceil(P::UNIT_BLOCKS) {
                 unroll!(place in [0, 1, 2, 3, 4] if < P::UNIT_BLOCKS, {
                     let block = unit * P::UNIT_BLOCKS + place;
@@ -230,19 +277,14 @@ impl Tile for Grouped {
                                     dot = s.add_words(dot, s.shift_right_signed(s.widen(dots[1][t][v]), P::LIFT));
                                 }
                                 let centred = Self::centred::<S, P>(s, dot, inputs[t]);
-                                match holds_sums {
-                                    true => held[t][v] = s.mul_add(centred, scales[v], held[t][v]),
-                                    false => s.store(sums(t, v), s.mul_add(centred, scales[v], s.load(sums(t, v)))),
-                                }
+                                sums.set(s, t, v, s.mul_add(centred, scales[v], sums.get(s, t, v)));
                             }
                         }
                         dots = [[[s.splat_word(0); V]; T]; 2];
                     }
                 });
             }
-            for index in 0..if holds_sums { T * V } else { 0 } {
-                s.store(sums(index / V, index % V), held[index / V][index % V]);
-            }
+            sums.finish(s);
         })
     }
 }

@@ -31,6 +31,7 @@ impl Simd for Avx512 {
     const LANES: usize = 16;
     const NARROW_SUMS: bool = false;
     const TILE_TOKENS: usize = 8;
+    const REGISTERS: usize = 32;
     const READ_AHEAD: usize = 4096;
 
     type F = __m512;
