@@ -95,15 +95,33 @@ def round_inputs(tiny):
             module.register_forward_pre_hook(lambda _, x: round_blocks(x[0]))
 
 
+def spread(x):
+    """The rotation of queries and keys before int8: fixed signs, then a Hadamard transform."""
+    width = x.shape[-1]
+    matrix = torch.ones(1, 1)
+    while width % (2 * len(matrix)) == 0:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    signs = torch.tensor([1.0 if i * i % 67 < 33 else -1.0 for i in range(width)])
+    return ((x * signs).unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2) / len(matrix) ** 0.5
+
+
 def round_cache(oracle, kv, monkeypatch):
     source = sys.modules[type(oracle).__module__]
     attend = source.eager_attention_forward
-    rounded = {"int8": round_rows, "f16": lambda x: x.half().float()}[kv]
 
-    def attend_rounded(module, query, key, value, *args, **keywords):
-        return attend(module, query, rounded(key), rounded(value), *args, **keywords)
+    def f16(module, query, key, value, *args, **keywords):
+        return attend(module, query, key.half().float(), value.half().float(), *args, **keywords)
 
-    monkeypatch.setattr(source, "eager_attention_forward", attend_rounded)
+    def int8(module, query, key, value, *args, **keywords):
+        query, key = round_rows(spread(query)), round_rows(spread(key))
+        _, weights = attend(module, query, key, value, *args, **keywords)
+        value = value.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+        scales = value.abs().amax(-1, keepdim=True) / 127
+        # A block of weights is a page of the cache.
+        out = round_blocks(weights * scales.mT) @ (value / scales).round()
+        return out.transpose(1, 2).contiguous(), weights
+
+    monkeypatch.setattr(source, "eager_attention_forward", {"f16": f16, "int8": int8}[kv])
 
 
 @pytest.fixture

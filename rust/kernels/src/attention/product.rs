@@ -16,7 +16,7 @@ pub struct Product<'a, E> {
     pub sum_stride: usize,
     /// Whether to ignore what `sums` holds.
     pub overwrite: bool,
-    /// What the next product will read in place of `cached`. It is prefetched along the way.
+    /// What a later product will read in place of `cached`. It is prefetched along the way.
     pub upcoming: *const E,
 }
 
@@ -70,9 +70,12 @@ impl<E: Element> Product<'_, E> {
                     }
                 }
                 for k in 0..depth {
-                    if R < 6 {
-                        // With few rows the loop waits on memory, not on arithmetic.
-                        s.prefetch(self.upcoming.wrapping_add(k * width + col).cast());
+                    // The first rows wait on memory. The others find the page in the cache.
+                    for line in
+                        0..if row == 0 { (V * S::LANES * size_of::<E>()).div_ceil(64) } else { 0 }
+                    {
+                        let ahead = self.upcoming.wrapping_add(k * width + col).cast::<u8>();
+                        s.prefetch_weights(ahead.wrapping_add(64 * line));
                     }
                     // Only the shorter side of the tile is held in registers.
                     let line = self.cached.as_ptr().add(k * width + col);

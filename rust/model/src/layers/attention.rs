@@ -10,6 +10,7 @@ use citric_pool::{PerWorker, Team};
 
 use super::rope::Rope;
 use super::router::sigmoid;
+use super::spreading::Spreading;
 use super::tiles::{self, Tile};
 use crate::batch::{Batch, PageWrite};
 use crate::cache::Cache;
@@ -20,6 +21,7 @@ use crate::rows::Rows;
 /// The buffers that all attention layers use, one after the other.
 pub struct Attention {
     rope: Rope,
+    spreading: Spreading,
     /// Each row's queries, each with its gate if it has one. Then come those that the layer has of
     /// its keys, its values and its heads' gates.
     projected: Rows,
@@ -31,6 +33,7 @@ pub struct Attention {
 #[derive(Default)]
 struct Workspace {
     heads: Floats,
+    spare: Floats,
     scratch: attention::Scratch,
 }
 
@@ -52,7 +55,7 @@ struct StoreTask<'a> {
 struct AttendTask<'a> {
     tile: &'a Tile<'a>,
     kv_head: usize,
-    split: usize,
+    splits: Range<usize>,
     states: &'a mut [f32],
 }
 
@@ -60,6 +63,7 @@ impl Attention {
     pub fn new(config: &Config, threads: usize) -> Self {
         Self {
             rope: Rope::new(config),
+            spreading: Spreading::new(config),
             projected: Rows::default(),
             states: Floats::default(),
             workspaces: PerWorker::new(threads, Workspace::default),
@@ -117,14 +121,15 @@ impl Attention {
         }
 
         team.for_each_mut(&mut tasks, |_, StoreTask { write, kv_head, bytes }, worker| {
-            let mut workspace = self.workspaces.get(worker);
-            let (key, value) = workspace.heads.resize(2 * head_dim).split_at_mut(head_dim);
+            let Workspace { heads, spare, .. } = &mut *self.workspaces.get(worker);
+            let (key, value) = heads.resize(2 * head_dim).split_at_mut(head_dim);
             for (row, position) in (write.first_row..).zip(write.positions.clone()) {
                 let projected = &self.projected[row][*kv_head * head_dim..];
                 key.copy_from_slice(&projected[keys_at..][..head_dim]);
                 value.copy_from_slice(&projected[values_at..][..head_dim]);
                 math.norm(key, key_norm.as_ref());
                 self.rope.rotate(math.isa, key, rope, row);
+                self.spreading.apply(layout, key, spare);
                 if config.value_norm {
                     math.isa.rms_norm(value, None, math.eps);
                 }
@@ -155,22 +160,24 @@ impl Attention {
         let mut tasks = Vec::new();
         for tile in &tiles {
             for kv_head in 0..kv_heads {
-                for split in 0..tile.splits {
-                    let states = unassigned.split_off_mut(..tile.rows.len() * group * state_len);
+                for splits in tile.tasks() {
+                    let states = unassigned
+                        .split_off_mut(..splits.len() * tile.rows.len() * group * state_len);
                     let states = states.expect("the states were counted");
-                    tasks.push(AttendTask { tile, kv_head, split, states });
+                    tasks.push(AttendTask { tile, kv_head, splits, states });
                 }
             }
         }
 
-        team.for_each_mut(&mut tasks, |_, AttendTask { tile, kv_head, split, states }, worker| {
-            let Workspace { heads, scratch } = &mut *self.workspaces.get(worker);
+        team.for_each_mut(&mut tasks, |_, AttendTask { tile, kv_head, splits, states }, worker| {
+            let Workspace { heads, spare, scratch } = &mut *self.workspaces.get(worker);
             let values = heads.resize(tile.rows.len() * group_width);
             for (row, queries) in tile.rows.clone().zip(values.chunks_exact_mut(group_width)) {
                 for (head, query) in (*kv_head * group..).zip(queries.chunks_exact_mut(head_dim)) {
                     query.copy_from_slice(&self.projected[row][head * query_stride..][..head_dim]);
                     math.norm(query, query_norm);
                     self.rope.rotate(math.isa, query, rope, row);
+                    self.spreading.apply(layout, query, spare);
                 }
                 if let Some(growth) = config.query_growth {
                     math.isa.scale(queries, growth.at(batch.tokens[row].position));
@@ -179,7 +186,7 @@ impl Attention {
             math.isa.scale(values, config.attention_scale);
             let queries = Queries { values, heads: group, position: tile.position, window };
             let page = |index| cache.head(place, tile.span.page(place.group, index), *kv_head);
-            layout.attend(queries, tile.positions(*split), &page, states, scratch);
+            layout.attend(queries, tile.positions(splits), &page, states, scratch);
         });
 
         out.reshape(batch.len(), layer.heads * head_dim);

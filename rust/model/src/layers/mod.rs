@@ -9,6 +9,7 @@ pub mod per_layer;
 mod rope;
 mod router;
 mod scratch;
+mod spreading;
 mod tiles;
 
 pub use scratch::Scratch;

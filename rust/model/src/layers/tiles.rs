@@ -1,7 +1,7 @@
 //! How a step's attention is cut into tasks for the team.
 //!
-//! A task takes one tile of queries through one KV head, over all that the tile sees or over one
-//! *split* of it. It leaves a running softmax, or *state*, for each query.
+//! A task takes one tile of queries through one KV head, over all that the tile sees or over some
+//! *splits* of it, which are segments. It leaves a running softmax, or *state*, for each query and split.
 
 use std::ops::Range;
 
@@ -22,8 +22,10 @@ pub struct Tile<'a> {
     pub rows: Range<usize>,
     /// Of the first token.
     pub position: usize,
-    /// How many tasks share `seen`: one, or one for each segment.
+    /// Into how many parts `seen` is cut: one, or one for each segment.
     pub splits: usize,
+    /// How many of them a task takes. A longer run of the cache is read faster.
+    task_splits: usize,
     /// The positions that any of its tokens sees.
     seen: Range<usize>,
     /// Where its states start. They lie as `[kv head][split][token][head of the group]`.
@@ -31,12 +33,18 @@ pub struct Tile<'a> {
 }
 
 impl Tile<'_> {
-    pub fn positions(&self, split: usize) -> Range<usize> {
+    /// The splits of each task of a KV head.
+    pub fn tasks(&self) -> impl Iterator<Item = Range<usize>> {
+        let firsts = (0..self.splits).step_by(self.task_splits);
+        firsts.map(|first| first..self.splits.min(first + self.task_splits))
+    }
+
+    pub fn positions(&self, splits: &Range<usize>) -> Range<usize> {
         if self.splits == 1 {
             return self.seen.clone();
         }
-        let start = (self.seen.start / SEGMENT_TOKENS + split) * SEGMENT_TOKENS;
-        self.seen.start.max(start)..self.seen.end.min(start + SEGMENT_TOKENS)
+        let edge = |split: usize| (self.seen.start / SEGMENT_TOKENS + split) * SEGMENT_TOKENS;
+        self.seen.start.max(edge(splits.start))..self.seen.end.min(edge(splits.end))
     }
 
     /// The index of a query's state over one split, where `group` heads share each KV head.
@@ -51,7 +59,8 @@ impl Tile<'_> {
 pub fn cut<'a>(batch: &'a Batch, layer: &LayerConfig, threads: usize) -> (Vec<Tile<'a>>, usize) {
     let most = (TILE_QUERIES / (layer.heads / layer.kv_heads)).max(1);
     let count: usize = batch.spans.iter().map(|(_, span)| span.tokens.len().div_ceil(most)).sum();
-    let are_few = threads > 1 && count * layer.kv_heads < TILES_PER_WORKER * threads;
+    let tasks_wanted = (TILES_PER_WORKER * threads).div_ceil(count.max(1) * layer.kv_heads);
+    let are_few = threads > 1 && tasks_wanted > 1;
     let (mut tiles, mut states) = (Vec::with_capacity(count), 0);
     for (first_row, span) in &batch.spans {
         for skipped in (0..span.tokens.len()).step_by(most) {
@@ -64,7 +73,16 @@ pub fn cut<'a>(batch: &'a Batch, layer: &LayerConfig, threads: usize) -> (Vec<Ti
                 false => 1,
             };
             let rows = first_row + skipped..first_row + skipped + tokens;
-            tiles.push(Tile { span, rows, position, splits, seen, first_state: states });
+            let task_splits = splits.div_ceil(tasks_wanted);
+            tiles.push(Tile {
+                span,
+                rows,
+                position,
+                splits,
+                task_splits,
+                seen,
+                first_state: states,
+            });
             states += splits * tokens * layer.heads;
         }
     }
