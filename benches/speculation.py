@@ -1,4 +1,4 @@
-"""Speculative decoding on Spec-Bench's first turns, greedy, each prompt new to the drafter.
+"""Speculative decoding on Spec-Bench's first turns, each prompt new to the drafter.
 
 python benches/speculation.py steps question.jsonl    tokens per step against prompt lookup
 python benches/speculation.py speed question.jsonl    speculate="auto" against no drafts
@@ -81,13 +81,14 @@ def count_steps(
 
 
 def generate(
-    llm: citric_rs.LLM, prompt: list[int], max_tokens: int, speculate: int | None
+    llm: citric_rs.LLM, prompt: list[int], args: argparse.Namespace, speculate: int | None
 ) -> tuple[list[int], dict[str, Any]]:
     """The reply with its stop token, which takes a row like any other, and the stats."""
     request = llm.engine.submit(
         prompt,
-        max_tokens=max_tokens,
-        temperature=0,
+        max_tokens=args.max_tokens,
+        temperature=args.temperature,
+        seed=0,
         stop_tokens=llm.stop_tokens,
         speculate=speculate,
     )
@@ -109,7 +110,7 @@ def ratio(rows: list[Row], numerator: str, denominator: str) -> float:
 
 def steps(llm: citric_rs.LLM, prompts: Prompts, args: argparse.Namespace) -> None:
     def measure(prompt: list[int]) -> Row:
-        reply, stats = generate(llm, prompt, args.max_tokens, args.draft)
+        reply, stats = generate(llm, prompt, args, args.draft)
         row = {"tokens": len(reply), "Ours": stats["steps"]}
         for name, draft in LOOKUPS.items():
             row[name] = count_steps(prompt, reply, partial(draft, length=args.draft))
@@ -131,7 +132,7 @@ def speed(llm: citric_rs.LLM, prompts: Prompts, args: argparse.Namespace) -> Non
     for category, prompt in prompts:
         seen[category] += 1
         order = [0, None] if seen[category] % 2 else [None, 0]
-        runs = {draft: generate(llm, prompt, args.max_tokens, draft) for draft in order}
+        runs = {draft: generate(llm, prompt, args, draft) for draft in order}
         (expected, plain), (reply, auto) = runs[0], runs[None]
         if reply != expected:
             sys.exit(f"speculation changed the reply to: {llm.detokenize(prompt)}")
@@ -159,10 +160,12 @@ def main() -> None:
     parser.add_argument("--offset", type=int, default=0, help="starting with this one")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--draft", type=int, default=4, help="the draft length for `steps`")
+    parser.add_argument("--draft-model", help="a smaller model that drafts beside the lookup")
+    parser.add_argument("--temperature", type=float, default=0)
     args = parser.parse_args()
 
     path = args.questions / "question.jsonl" if args.questions.is_dir() else args.questions
-    with citric_rs.load(args.model) as llm:
+    with citric_rs.load(args.model, draft=args.draft_model) as llm:
         prompts = read_prompts(llm, path, args.every, args.offset)
         info = llm.info
         heading = f"{len(prompts)} prompts, {info.isa}, {info.threads} threads, {info.head} head"

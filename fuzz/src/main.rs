@@ -41,7 +41,7 @@ fn generate(model: &Path, weights: Precision) -> Result<(), Box<dyn std::error::
     let settings = Settings { threads: Some(1), ..Settings::default() };
     let checkpoint = Checkpoint::open(model)?;
     let (engine, _) =
-        Engine::load(&checkpoint, &options, &settings, &|_, _, _| ControlFlow::Continue(()))?;
+        Engine::load(&checkpoint, None, &options, &settings, &|_, _, _| ControlFlow::Continue(()))?;
     let params = Params { max_tokens: 3, seed: Some(0), ..Params::default() };
     engine.submit(vec![0, 1], params)?.result()?;
     Ok(())

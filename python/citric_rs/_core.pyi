@@ -303,6 +303,7 @@ class Engine:
         step_tokens: int | None = None,
         sketch_candidates: int | None = None,
         storage: str = "auto",
+        draft: Checkpoint | None = None,
         seed_prompts: Callable[[], Sequence[Sequence[int]]] | None = None,
         progress: Callable[[str, int, int], object] | None = None,
     ) -> Engine:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from citric_rs import _core
 from citric_rs.llm import LLM
-from citric_rs.sources import seeds
+from citric_rs.sources import drafts, seeds
 from citric_rs.sources.source import Source
 from citric_rs.support import environment, progress
 from citric_rs.support.converters import boolean, integer
@@ -34,6 +34,7 @@ def load(
     sketch_candidates: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     storage: Literal["auto", "memory", "mapped"] = "auto",
+    draft: str | os.PathLike[str] | None = "auto",
 ) -> LLM:
     """Loads a model, downloading and packing it on first use.
 
@@ -55,8 +56,10 @@ def load(
         checkpoint: A QTEA file to lay over the model: a path, or `owner/repo:file.pt`.
         storage: Whether the weights are laid out in memory, or mapped from a file in the cache.
             "auto" maps a model that does not fit, and a large one if that is as fast.
+        draft: A smaller model of the same vocabulary to draft tokens with, named as `model` is.
+            With "auto" or None, drafts come from the text alone. No choice changes a token.
     """
-    options = {
+    options: dict[str, Any] = {
         "weights": weights,
         "head": head,
         "kv": kv,
@@ -73,6 +76,10 @@ def load(
     boolean("prefix_cache", prefix_cache)
 
     source = Source.open(model, revision, checkpoint, pre_tokenizer)
+    if draft is not None and draft != "auto":
+        drafter = Source.open(draft)
+        drafts.check_vocabulary(source, drafter)
+        options["draft"] = drafter.weights
     llm = _start(source, options, chat_template)
     _return_freed_memory()
     logger.info("loaded %s: %s", source.path, llm.info)

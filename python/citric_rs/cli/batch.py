@@ -128,7 +128,8 @@ def _engine(
         from citric_rs.jobs import cluster
 
     options = choice.options | {
-        key: _from_anywhere(choice.options[key]) for key in choice.options.keys() & {"checkpoint"}
+        key: _from_anywhere(choice.options[key])
+        for key in choice.options.keys() & {"checkpoint", "draft"}
     }
     with cluster.connect(address, workers, _from_anywhere(choice.model), options, job) as connected:
         yield connected.answer

@@ -66,6 +66,10 @@ _LOAD_FLAGS: dict[str, Any] = {
         "type": click.Choice(["auto", "memory", "mapped"]),
         "help": "Hold the weights in memory, or map them from the cache.",
     },
+    "--draft": {
+        "metavar": "MODEL",
+        "help": "A smaller model of the same vocabulary, to draft with.",
+    },
     "--threads": {"type": click.IntRange(1), "metavar": "N", "help": "Default: physical cores."},
     "--context": {"type": click.IntRange(1), "metavar": "N", "help": "Default: the model's own."},
     "--checkpoint": {"metavar": "FILE", "help": "A QTEA file to lay over the model."},

@@ -32,7 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let checkpoint = Checkpoint::open(model.as_ref())?;
     let (engine, _) =
-        Engine::load(&checkpoint, &options, &settings, &|_, _, _| ControlFlow::Continue(()))?;
+        Engine::load(&checkpoint, None, &options, &settings, &|_, _, _| ControlFlow::Continue(()))?;
 
     for line in std::io::stdin().lines() {
         let prompt = line?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;

@@ -19,6 +19,8 @@ pub struct Shape {
     /// Of a sequence's recurrent state, or 0 if the model has none.
     pub state_bytes: usize,
     pub sketch: Option<Sketch>,
+    /// What a step of one row reads.
+    pub bytes_per_token: u64,
     pub experts: ExpertReads,
     /// Tokens that are never sampled.
     pub suppressed_tokens: Vec<u32>,
@@ -86,6 +88,7 @@ impl Backend for Model {
             sketch: self
                 .sketch_costs()
                 .map(|costs| Sketch { costs, shortlist: self.info().sketch_candidates }),
+            bytes_per_token: self.info().bytes_per_token,
             experts: self.info().experts,
             suppressed_tokens: self.config().suppressed_tokens.clone(),
             isa: Isa::named(self.info().isa).expect("a model runs on this CPU"),

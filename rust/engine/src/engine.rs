@@ -10,6 +10,7 @@ use citric_pool::{Pool, Team};
 use crate::backend::{Backend, Shape};
 use crate::cache::{Budget, KvCache, PageTable};
 use crate::channel::pending::promise;
+use crate::draft::{Drafter, LookupDrafter, ModelDrafter, Runner};
 use crate::driver::Driver;
 use crate::error::{check_tokens, panic_message};
 use crate::step::comparison::Comparison;
@@ -19,6 +20,9 @@ use crate::step::scheduler::Scheduler;
 use crate::step::sequence::{Job, Sequence};
 use crate::step::stepper::Stepper;
 use crate::{Error, HeadComparison, Logprobs, Params, Pending, Request, Settings, Usage};
+
+/// A draft may be wrong, so its head takes this many tokens from the scan and proves nothing.
+const DRAFT_SHORTLIST: usize = 128;
 
 /// A model and the threads that run it. Any thread may call it, and only `close` waits.
 pub struct Engine {
@@ -30,18 +34,29 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Loads a model, and returns its engine and its facts.
+    /// Loads a model, and returns its engine and its facts. `draft` must have the same vocabulary.
     pub fn load(
         checkpoint: &Checkpoint,
+        draft: Option<&Checkpoint>,
         options: &Options,
         settings: &Settings,
         progress: &Progress,
     ) -> Result<(Self, Info), Error> {
         let mut info = None;
-        let engine = Self::start(settings, |team| {
+        let engine = Self::start_with_draft(settings, |team| {
             let model = Model::load(checkpoint, options, team, progress)?;
             info = Some(model.info().clone());
-            Ok(model)
+            let own = Options::new(options.isa, options.cache_dir.clone());
+            let options = Options {
+                sketch_candidates: Some(DRAFT_SHORTLIST),
+                seed_prompts: options.seed_prompts,
+                note: options.note,
+                ..own
+            };
+            Ok((
+                model,
+                draft.map(|draft| Model::load(draft, &options, team, progress)).transpose()?,
+            ))
         })?;
         Ok((engine, info.expect("the model was loaded")))
     }
@@ -51,16 +66,41 @@ impl Engine {
         settings: &Settings,
         load: impl FnOnce(&Team) -> Result<B, Error> + Send,
     ) -> Result<Self, Error> {
+        Self::start_with_draft(settings, |team| Ok((load(team)?, None)))
+    }
+
+    /// The same, where `load` may also build a draft model.
+    pub fn start_with_draft<B: Backend + 'static>(
+        settings: &Settings,
+        load: impl FnOnce(&Team) -> Result<(B, Option<B>), Error> + Send,
+    ) -> Result<Self, Error> {
         settings.check()?;
         let pool = Pool::new(settings.threads)?;
-        let backend = catch_unwind(AssertUnwindSafe(|| pool.run(load)))
+        let (backend, draft) = catch_unwind(AssertUnwindSafe(|| pool.run(load)))
             .unwrap_or_else(|panic| Err(Error::Panic(panic_message(&*panic).into())))?;
         let shape = backend.shape();
-        let budget = Budget::new(&shape, settings.kv_budget);
+        let mut budget = Budget::new(&shape, settings.kv_budget);
+        let drafter: Box<dyn Drafter> = match draft {
+            None => Box::new(LookupDrafter::default()),
+            Some(draft) => {
+                let own = draft.shape();
+                let (budget, cost) = (
+                    budget.split_off(&own),
+                    own.bytes_per_token as f32 / shape.bytes_per_token as f32,
+                );
+                let runner = Runner::new(
+                    Box::new(draft),
+                    budget,
+                    settings.prefix_cache,
+                    settings.step_tokens,
+                );
+                Box::new(ModelDrafter::new(runner, shape.vocab_size, cost))
+            }
+        };
         let scheduler = Scheduler::new(KvCache::new(budget.clone()), settings.step_tokens);
         Ok(Self {
             threads: pool.threads(),
-            driver: Driver::spawn(pool, Stepper::new(Box::new(backend), scheduler))?,
+            driver: Driver::spawn(pool, Stepper::new(Box::new(backend), scheduler, drafter))?,
             shape,
             budget,
             prefix_cache: settings.prefix_cache,

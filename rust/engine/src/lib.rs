@@ -15,6 +15,7 @@ mod engine;
 mod error;
 mod fork;
 mod grammar;
+mod head;
 mod limits;
 mod params;
 mod sampling;

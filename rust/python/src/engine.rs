@@ -31,7 +31,7 @@ impl Engine {
     #[pyo3(signature = (
         checkpoint, *, cache_dir, weights="auto", head="auto", kv="auto", kv_budget=None,
         prefix_cache=true, threads=None, context=None, step_tokens=None, sketch_candidates=None,
-        storage="auto", seed_prompts=None, progress=None,
+        storage="auto", draft=None, seed_prompts=None, progress=None,
     ))]
     #[expect(clippy::too_many_arguments)]
     fn new<'py>(
@@ -48,6 +48,7 @@ impl Engine {
         step_tokens: Option<Int>,
         sketch_candidates: Option<Int>,
         storage: &str,
+        draft: Option<&Checkpoint>,
         seed_prompts: Option<Bound<'py, PyAny>>,
         progress: Option<Bound<'py, PyAny>>,
     ) -> PyResult<Self> {
@@ -72,7 +73,13 @@ impl Engine {
                     ..options
                 };
                 let progress = |stage: &str, done, total| line.progress(stage, done, total);
-                citric_engine::Engine::load(&checkpoint.0, &options, &settings, &progress)
+                citric_engine::Engine::load(
+                    &checkpoint.0,
+                    draft.map(|draft| &draft.0),
+                    &options,
+                    &settings,
+                    &progress,
+                )
             })?;
         Ok(Self { engine, info })
     }

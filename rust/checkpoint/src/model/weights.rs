@@ -50,6 +50,7 @@ pub enum Mixer<M> {
 
 /// The half of a layer that works on each token alone.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a model has only one for each layer")]
 pub enum Ffn<M> {
     Mlp(Mlp<M>),
     Experts(Experts<M>),

@@ -40,6 +40,17 @@ impl Budget {
         budget
     }
 
+    /// Gives a draft model its part, so that both have room for about as many tokens.
+    pub fn split_off(&mut self, draft: &Shape) -> Self {
+        let mut other = Self::new(draft, Some(self.bytes));
+        let [own, theirs] = [&*self, &other].map(|budget| budget.needed_for(IDLE_TOKENS) as f64);
+        let part = |bytes: usize| (bytes as f64 * theirs / (own + theirs)) as usize;
+        (other.bytes, other.idle_bytes) = (part(self.bytes), part(self.idle_bytes));
+        self.bytes -= other.bytes;
+        self.idle_bytes = self.idle_bytes.min(self.bytes);
+        other
+    }
+
     /// The group whose pages are recurrent states.
     pub fn state_group(&self) -> usize {
         self.groups.len()

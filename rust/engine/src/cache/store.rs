@@ -185,9 +185,8 @@ impl Store {
     }
 
     fn free(&mut self, backend: &mut dyn Backend, group: usize, id: PageId) {
-        if let Some(key) = self.pages.remove(&(group, id)).and_then(|page| page.key) {
-            self.by_key.remove(&(group, key));
-        }
+        self.withdraw(group, id);
+        self.pages.remove(&(group, id));
         self.bytes -= self.page_bytes(group);
         backend.release_page(group, id);
     }

@@ -38,6 +38,8 @@ pub(crate) struct CostModel {
     row_costs: [f32; BANDS.len()],
     variances: [f32; BANDS.len()],
     previous: Option<Timing>,
+    /// A running mean of the seconds in that unit.
+    unit_seconds: Option<f32>,
 }
 
 impl CostModel {
@@ -48,11 +50,18 @@ impl CostModel {
             let still_asleep = (1.0 - woken).powi(BANDS[band].start as i32);
             (FIRST_COSTS[band] + share * still_asleep).min(ROW_COSTS.end)
         };
-        Self { row_costs: std::array::from_fn(first), variances: [UNKNOWN; _], previous: None }
+        Self {
+            row_costs: std::array::from_fn(first),
+            variances: [UNKNOWN; _],
+            previous: None,
+            unit_seconds: None,
+        }
     }
 
     /// Records a step of `rows` for `streams` requests.
     pub fn observe(&mut self, streams: usize, rows: usize, seconds: f32) {
+        let unit = seconds / self.cost(rows);
+        self.unit_seconds = Some(self.unit_seconds.map_or(unit, |mean| 0.8 * mean + 0.2 * unit));
         self.variances = self.variances.map(|variance| (variance + DRIFT).min(UNKNOWN));
         let Some(then) = self.previous.replace(Timing { streams, rows, seconds }) else { return };
         if then.streams != streams || then.rows == rows || then.seconds.min(seconds) <= 0.0 {
@@ -73,6 +82,11 @@ impl CostModel {
             *cost = (*cost + gain * error).clamp(ROW_COSTS.start, ROW_COSTS.end);
             *variance *= 1.0 - gain * slope;
         }
+    }
+
+    /// What a step of these many streams takes without drafts.
+    pub fn seconds(&self, streams: usize) -> Option<f32> {
+        self.unit_seconds.map(|unit| unit * self.cost(streams)).filter(|&seconds| seconds > 0.0)
     }
 
     /// Records that the next step has no neighbour to be compared with.

@@ -1,12 +1,22 @@
 //! What a step asks of a source of drafts.
 
-use crate::sampling::Choice;
+use citric_pool::Team;
+
+use crate::Params;
+use crate::sampling::{Choice, Penalties};
 
 /// One drafter serves all the requests of an engine.
 pub(crate) trait Drafter: Send {
     /// Appends a draft to each stream's tokens. Returns, for each drafted token, the chance that
     /// its draft is right up to there.
-    fn propose(&mut self, wanted: &mut [Wanted]) -> Vec<Vec<f32>>;
+    ///
+    /// `step_seconds` is what a step would take without drafts, once that is known.
+    fn propose(
+        &mut self,
+        team: &Team,
+        wanted: &mut [Wanted],
+        step_seconds: Option<f32>,
+    ) -> Vec<Vec<f32>>;
 
     /// Hears what the model chose in a step, with or without a draft.
     fn learn(&mut self, stream: Stream, step: Verified);
@@ -28,11 +38,34 @@ pub(crate) struct Stream {
 pub(crate) struct Wanted<'a> {
     pub stream: Stream,
     pub tokens: &'a mut Vec<u32>,
+    pub params: &'a Params,
+    pub penalties: &'a Penalties,
+    /// The most tokens that the reply may still get.
+    pub remaining: usize,
     pub max_len: usize,
     /// The draft ends before its chance falls below this.
     pub min_chance: f32,
-    /// It also ends before any of these: nothing follows a stop token, so it needs no row.
-    pub stop_tokens: &'a [u32],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Guess {
+    pub token: u32,
+    /// The estimated probability that the request picks this token.
+    pub chance: f32,
+}
+
+impl Wanted<'_> {
+    /// Appends a guess to the draft whose `chances` these are. Returns whether more may follow.
+    pub fn extend(&mut self, chances: &mut Vec<f32>, guess: Guess) -> bool {
+        let chance = chances.last().unwrap_or(&1.0) * guess.chance;
+        // Nothing follows a stop token, so it needs no row.
+        if chance < self.min_chance || self.params.stop_tokens.contains(&guess.token) {
+            return false;
+        }
+        self.tokens.push(guess.token);
+        chances.push(chance);
+        chances.len() < self.max_len
+    }
 }
 
 /// One stream's part of a step.

@@ -3,7 +3,9 @@
 mod cost;
 mod drafter;
 mod lookup;
+mod model;
 
 pub(crate) use cost::CostModel;
 pub(crate) use drafter::{Drafter, Stream, Verified, Wanted};
 pub(crate) use lookup::LookupDrafter;
+pub(crate) use model::{ModelDrafter, Runner};

@@ -4,8 +4,8 @@ use citric_pool::Team;
 use serde::Serialize;
 
 use super::evaluation::{Chunk, Measure};
-use super::head::{self, Row};
 use crate::backend::Backend;
+use crate::head::{self, Row};
 use crate::sampling::{Noise, Sampler, Scores, Work, mix};
 use crate::{Error, Params};
 

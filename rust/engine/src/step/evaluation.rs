@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use citric_pool::Team;
 
-use super::head;
 use crate::backend::{Backend, Isa, Shape};
 use crate::channel::pending::Promise;
+use crate::head;
 use crate::sampling::logprobs;
 use crate::{Error, Logprobs};
 

@@ -3,11 +3,11 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
-use super::head::Outcome;
 use crate::backend::{MAX_PENDING, Shape};
 use crate::channel::request::{self, Reply};
 use crate::draft::{Drafter, Stream, Verified, Wanted};
 use crate::grammar::Constraint;
+use crate::head::Outcome;
 use crate::sampling::{Choice, Noise, Penalties, Sampler};
 use crate::{Error, Finish, MAX_DRAFT, Params, Request, Speculate, Stats, Update};
 
@@ -84,9 +84,18 @@ impl Generation {
             Speculate::Fixed(length) => (length, 0.0),
         };
         // The row after a draft yields a token too, and must not pass the end.
-        let max_len = length.min(self.longest_draft).min(self.max_len - tokens.len() - 1);
-        let (stream, stop_tokens) = (self.stream(ticket), &self.params.stop_tokens);
-        (max_len > 0).then_some(Wanted { stream, tokens, max_len, min_chance, stop_tokens })
+        let remaining = self.max_len - tokens.len();
+        let max_len = length.min(self.longest_draft).min(remaining - 1);
+        let (stream, Self { params, penalties, .. }) = (self.stream(ticket), self);
+        (max_len > 0).then_some(Wanted {
+            stream,
+            tokens,
+            params,
+            penalties,
+            remaining,
+            max_len,
+            min_chance,
+        })
     }
 
     /// How many leading tokens of a draft the constraint allows.

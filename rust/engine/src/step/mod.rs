@@ -3,7 +3,6 @@
 pub(crate) mod comparison;
 pub(crate) mod evaluation;
 pub(crate) mod generation;
-mod head;
 pub(crate) mod scheduler;
 pub(crate) mod sequence;
 pub(crate) mod stepper;

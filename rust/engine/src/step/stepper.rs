@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use citric_pool::Team;
 
 use super::evaluation::Chunk;
-use super::head::{self, Row};
 use super::scheduler::Scheduler;
 use super::sequence::{Job, Sequence};
 use crate::backend::{Backend, Shape, Span};
-use crate::draft::{CostModel, Drafter, LookupDrafter};
+use crate::draft::{CostModel, Drafter};
+use crate::head::{self, Row};
 use crate::{Error, Speculate};
 
 /// The phase of the profile for the part of a step that the model does not account for.
@@ -28,14 +28,14 @@ pub(crate) struct Stepper {
 }
 
 impl Stepper {
-    pub fn new(backend: Box<dyn Backend>, scheduler: Scheduler) -> Self {
+    pub fn new(backend: Box<dyn Backend>, scheduler: Scheduler, drafter: Box<dyn Drafter>) -> Self {
         let shape = backend.shape();
         Self {
             costs: CostModel::new(shape.experts),
             shape,
             backend,
             scheduler,
-            drafter: Box::new(LookupDrafter::default()),
+            drafter,
             latest: Duration::ZERO,
             profiled: None,
         }
@@ -46,7 +46,8 @@ impl Stepper {
         self.prepare_exact_head(team);
         let began = Instant::now();
         self.scheduler.plan(&mut *self.backend);
-        self.draft();
+        self.draft(team);
+        let drafting = began.elapsed();
 
         let mut batch: Vec<_> = self.scheduler.running.iter_mut().filter(|s| s.rows > 0).collect();
         if batch.is_empty() {
@@ -71,7 +72,7 @@ impl Stepper {
         let elapsed = began.elapsed();
         self.latest = elapsed;
         if only_decodes {
-            self.costs.observe(streams, rows, elapsed.as_secs_f32());
+            self.costs.observe(streams, rows, (elapsed - drafting).as_secs_f32());
         } else {
             self.costs.interrupt();
         }
@@ -122,7 +123,7 @@ impl Stepper {
     }
 
     /// Extends the streams by their drafts. The automatic ones compete for the rows that pay.
-    fn draft(&mut self) {
+    fn draft(&mut self, team: &Team) {
         let running = &mut self.scheduler.running;
         let is_stream = |sequence: &Sequence| sequence.rows == 1 && sequence.is_decoding();
         let streams = running.iter().filter(|sequence| is_stream(sequence)).count();
@@ -139,7 +140,7 @@ impl Stepper {
                 wanted.push(draft);
             }
         }
-        let drafts = self.drafter.propose(&mut wanted);
+        let drafts = self.drafter.propose(team, &mut wanted, self.costs.seconds(streams));
 
         // The chance of each automatically drafted token, and the index of its sequence.
         let mut bids = Vec::new();

@@ -193,6 +193,7 @@ impl Backend for Fake {
             context: CONTEXT,
             cache_groups: self.windows.iter().map(group).collect(),
             state_bytes: self.state_bytes,
+            bytes_per_token: 1,
             experts: Default::default(),
             suppressed_tokens: Vec::new(),
             sketch: self.has_sketch.then_some(Sketch {

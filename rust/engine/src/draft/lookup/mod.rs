@@ -14,11 +14,12 @@ mod tests;
 
 use std::collections::HashMap;
 
+use citric_pool::Team;
 use notes::{Forecast, Notes};
-use ranker::{Guess, Ranker};
+use ranker::Ranker;
 use recycle::Recycler;
 
-use super::drafter::{Drafter, Stream, Verified, Wanted};
+use super::drafter::{Drafter, Guess, Stream, Verified, Wanted};
 use crate::backend::Candidate;
 
 #[derive(Default)]
@@ -33,21 +34,34 @@ fn notes_on(all: &mut HashMap<u64, Notes>, stream: Stream) -> &mut Notes {
     all.entry(ticket).or_insert_with(|| Notes::new(prompt_len, temperature, seed))
 }
 
-impl Drafter for LookupDrafter {
-    fn propose(&mut self, wanted: &mut [Wanted]) -> Vec<Vec<f32>> {
-        let draft = |wanted: &mut Wanted| {
-            let notes = notes_on(&mut self.notes, wanted.stream);
-            let (mut chances, mut chance) = (Vec::new(), 1.0);
-            while chances.len() < wanted.max_len
-                && let Some(guess) = self.guesser.guess(notes, wanted.tokens)
-            {
-                chance *= guess.chance;
-                if chance < wanted.min_chance || wanted.stop_tokens.contains(&guess.token) {
-                    break;
-                }
-                wanted.tokens.push(guess.token);
-                chances.push(chance);
+impl LookupDrafter {
+    /// The likeliest next token of a stream.
+    pub(super) fn guess(&mut self, wanted: &Wanted) -> Option<Guess> {
+        self.guesser.guess(notes_on(&mut self.notes, wanted.stream), wanted.tokens)
+    }
+
+    /// Extends a draft for as long as each guess has at least the chance `least`. Returns whether
+    /// more may follow.
+    pub(super) fn extend(
+        &mut self,
+        wanted: &mut Wanted,
+        chances: &mut Vec<f32>,
+        least: f32,
+    ) -> bool {
+        while let Some(guess) = self.guess(wanted).filter(|guess| guess.chance >= least) {
+            if !wanted.extend(chances, guess) {
+                return false;
             }
+        }
+        true
+    }
+}
+
+impl Drafter for LookupDrafter {
+    fn propose(&mut self, _: &Team, wanted: &mut [Wanted], _: Option<f32>) -> Vec<Vec<f32>> {
+        let draft = |wanted: &mut Wanted| {
+            let mut chances = Vec::new();
+            self.extend(wanted, &mut chances, 0.0);
             chances
         };
         wanted.iter_mut().map(draft).collect()

@@ -1,19 +1,13 @@
 //! A softmax over the nominees and "none of them", trained on every generated token.
 
 use super::evidence::{Features, Nominee, PRIOR};
+use crate::draft::drafter::Guess;
 
 const LEARNING_RATE: f32 = 0.01;
 
 /// A linear model grows too sure of a long match, while real copies break off about once in 15
 /// tokens. Without this bound, long drafts lose what the short ones gain.
 const HIGHEST_CHANCE: f32 = 0.93;
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Guess {
-    pub token: u32,
-    /// The estimated probability that the request picks this token.
-    pub chance: f32,
-}
 
 pub(super) struct Ranker {
     weights: Features,
