@@ -77,10 +77,18 @@ def main(shape: str, capped: str) -> None:
     runs["Mapped, under a cap"] = run(shape, "auto", prefix=capped)
     sizes = ("weight_bytes", "free", "used")
     rows = [
-        [name, *(f"{it[size] / 1e9:.1f}" for size in sizes), f"{it['seconds']:.1f}", f"{it['rate']:.1f}"]
+        [
+            name,
+            *(f"{it[size] / 1e9:.1f}" for size in sizes),
+            f"{it['seconds']:.1f}",
+            f"{it['rate']:.1f}",
+        ]
         for name, it in runs.items()
     ]
-    tables.show(["Run", "Weights, GB", "Free before, GB", "Used in all, GB", "Load, s", "Decode, tok/s"], rows)
+    tables.show(
+        ["Run", "Weights, GB", "Free before, GB", "Used in all, GB", "Load, s", "Decode, tok/s"],
+        rows,
+    )
     if any(it["tokens"] != runs["In memory"]["tokens"] for it in runs.values()):
         raise SystemExit("the runs gave different tokens")
 
