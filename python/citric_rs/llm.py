@@ -105,17 +105,10 @@ class LLM:
 
         `like` is a reply to the same request under another seed. Its ids and grammar are reused.
         """
-        variables, form = dict(params.template_args or {}), None
-        if params.callable_tools:
-            if not _is_chat(prompt):
-                raise RequestError("tools needs chat messages as the prompt")
-            form = self._chat_format.with_tools().need_call_form(self.info.architecture)
-            variables["tools"] = [form.shown(tool) for tool in params.tools or ()]
-        ids = like.prompt_ids if like else self.prompt_ids(prompt, variables, limited=True)
+        form = self._chat_format.form_for_tools if params.callable_tools else None
+        ids = like.prompt_ids if like else self.request_ids(prompt, params)
         tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
         constraint = like.constraint if like else self._grammar(params, form)
-        if constraint and not like and _is_chat(prompt):
-            ids = self._ids_before_answer(prompt, variables, ids, has_tools=form is not None)
         parser, markers = (
             self._parser(ids, params, form, may_think=constraint is None)
             if _is_chat(prompt)
@@ -130,13 +123,28 @@ class LLM:
             **params.for_engine(tokens_that_fit=max(self._capacity - len(ids), 1)),
         )
         # An answer is a text of its own; a continuation keeps the space that joins it on.
-        after = () if _is_chat(prompt) else ids
+        after = () if _is_chat(prompt) and not params.continue_final_message else ids
         detokenizer = (
             None
             if tokenizer is None
             else Detokenizer(tokenizer, after=after, markers=markers, verbatim=bool(constraint))
         )
         return Reply(request, ids, params, detokenizer, parser, constraint)
+
+    def request_ids(self, prompt: Prompt, params: Params) -> Sequence[int]:
+        """The ids that `submit` would give the model, which include a chat's tools."""
+        variables, has_tools = dict(params.template_args or {}), bool(params.callable_tools)
+        if (has_tools or params.continue_final_message) and not _is_chat(prompt):
+            feature = "tools" if has_tools else "continue_final_message"
+            raise RequestError(f"{feature} needs chat messages as the prompt")
+        if has_tools:
+            variables |= self._chat_format.form_for_tools.variables(params.tools or ())
+        if params.continue_final_message:
+            variables["continue_final_message"] = True
+        ids = self.prompt_ids(prompt, variables, limited=True)
+        if params.is_constrained and _is_chat(prompt) and not params.continue_final_message:
+            return self._ids_before_answer(prompt, variables, ids, has_tools=has_tools)
+        return ids
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The exact head's logits after each token, `[n, vocab]`."""
@@ -210,7 +218,7 @@ class LLM:
 
     def _grammar(self, params: Params, form: CallForm | None) -> Compiled | None:
         is_free = params.tool_choice in (None, "auto")
-        if form and not (is_free and params.json_schema is None):
+        if form and params.enforces_calls:
             several = params.parallel_tool_calls and (is_free or params.tool_choice == "required")
             answer = params.json_schema if is_free else None
             source = form.grammar(
@@ -234,7 +242,8 @@ class LLM:
         functions = (tool["function"] for tool in params.callable_tools)
         tools = {it["name"]: it.get("parameters") or {} for it in functions}
         if self._chat_format.has_channels:
-            return ChannelParser(self._end_of(ids), tools), self._control_ids(channels.MARKERS)
+            end = channels.FINAL_HEADER if params.continue_final_message else self._end_of(ids)
+            return ChannelParser(end, tools), self._control_ids(channels.MARKERS)
         thinking = self._chat_format.thinking if may_think else None
         if thinking is None and form is None:
             return None, set()

@@ -76,6 +76,9 @@ class Params:
     template_args: Mapping[str, Any] | None = _declare(
         converters.variables, None, "Template variables."
     )
+    continue_final_message: bool = _declare(
+        converters.boolean, False, "Carry on the last message, an assistant's."
+    )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -94,7 +97,22 @@ class Params:
             raise RequestError(
                 f"tool_choice is {shown(params.tool_choice)}, but tools has no such tool"
             )
+        if params.continue_final_message and params.enforces_calls:
+            raise RequestError(
+                "continue_final_message goes with tools only if tool_choice is auto and there is "
+                "no json_schema, since an enforced call starts a reply of its own"
+            )
         return params
+
+    @property
+    def enforces_calls(self) -> bool:
+        """Whether a grammar of calls binds the reply."""
+        is_free = self.tool_choice in (None, "auto") and self.json_schema is None
+        return bool(self.callable_tools) and not is_free
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.enforces_calls or self.json_schema is not None or self.regex is not None
 
     @property
     def callable_tools(self) -> Sequence[Schema]:
@@ -143,3 +161,4 @@ class Keywords(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool
     template_args: Mapping[str, Any] | None
+    continue_final_message: bool

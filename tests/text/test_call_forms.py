@@ -301,15 +301,14 @@ def test_a_template_is_recognised(name, family, published):
     assert ChatFormat.of(published(name), None).call_form.family == family
 
 
-def test_an_unconfirmed_form_is_refused_by_name(published):
-    for template, architecture, fault in [
-        (published("smollm3"), "smollm3", "SmolLM3's form of call is not supported"),
-        ("{{ '<|tool|>' + messages[0].tools + '<|/tool|>' }}", "phi3", "Phi-4-mini's form"),
-        ("{{ messages }}", "maple", "Maple's form"),
-        ("[TOOL_CALLS]f[CALL_ID]1[ARGS]{}", "llama", "this model's does not"),
+def test_an_unconfirmed_form_gives_way_to_the_plain_one(published):
+    for template in [
+        published("smollm3"),
+        "{{ '<|tool|>' + messages[0].tools + '<|/tool|>' }}",
+        "{{ messages }}",
+        "[TOOL_CALLS]f[CALL_ID]1[ARGS]{}",
     ]:
-        with pytest.raises(RequestError, match=f"{fault}.*use json_schema"):
-            ChatFormat.of(template, None).need_call_form(architecture)
+        assert ChatFormat.of(template, None).form_for_tools.family == "plain JSON"
 
 
 @pytest.mark.parametrize(

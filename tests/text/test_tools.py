@@ -201,7 +201,7 @@ def test_text_is_sorted_alike_wherever_it_is_cut(form, text, expected):
 
 def test_refusals(saying, speaking):
     for llm, prompt, params, message in [
-        (saying(["x"]), ASK, {"tools": TOOLS}, "chat template that writes calls"),
+        (saying(["x"], template=None), ASK, {"tools": TOOLS}, "no chat template"),
         (qwen := speaking("qwen3"), "text", {"tools": TOOLS}, "chat messages"),
         (qwen, ASK, {"tools": TOOLS, "tool_choice": "news"}, "no such tool"),
         (qwen, ASK, {"tool_choice": "required"}, "no such tool"),

@@ -14,9 +14,9 @@ from citric_rs.chat.calls.lfm2 import Lfm2
 from citric_rs.chat.calls.llama3 import Llama3
 from citric_rs.chat.calls.minicpm5 import MiniCpm5
 from citric_rs.chat.calls.ministral3 import Ministral3
+from citric_rs.chat.calls.plain import Plain
 from citric_rs.chat.calls.qwen import Qwen
 from citric_rs.chat.calls.xml import Lfm3, Xml
-from citric_rs.errors import RequestError
 
 if TYPE_CHECKING:
     from citric_rs.text.tokenizer import Tokenizer
@@ -49,11 +49,6 @@ THINKING = (
 )
 CALL_FORMS = (Gemma4(), Qwen(), Lfm3(), Xml(), Llama3(), Lfm2(), GptOss(), Ministral3(), MiniCpm5())
 
-# Families whose form of call no published source confirms, by their architecture or by a piece of
-# their template. One whose template does teach a form above gets that.
-_UNCONFIRMED_BY_ARCHITECTURE = {"maple": "Maple"}
-_UNCONFIRMED_BY_TEMPLATE = {"<|/tool|>": "Phi-4-mini", "Reasoning Mode: ": "SmolLM3"}
-
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 """Where a message may hold its reasoning. `Completion` uses the first and the server the second."""
 
@@ -70,6 +65,7 @@ class ChatFormat:
     has_channels: bool
     """Whether a reply is a run of messages, each in a channel. Then `thinking` does not apply."""
     call_form: CallForm | None
+    """The one that the template teaches, if we know it."""
     reasoning_keys: tuple[str, ...]
     """The keys under which the template looks for an earlier message's reasoning."""
     has_thinking_parts: bool
@@ -111,15 +107,12 @@ class ChatFormat:
         """Whether a turn with a call can hold nothing else: no text, and no second call."""
         return self.call_form is not None and self.call_form.separator is None
 
-    def need_call_form(self, architecture: str) -> CallForm:
-        if self.call_form is not None:
-            return self.call_form
-        *others, last = (form.family for form in CALL_FORMS)
-        need = f"tools need a chat template that writes calls as {', '.join(others)} or {last} does"
-        source = self.template or ""
-        marked = (name for piece, name in _UNCONFIRMED_BY_TEMPLATE.items() if piece in source)
-        if family := next(marked, _UNCONFIRMED_BY_ARCHITECTURE.get(architecture)):
-            fault = f"{family}'s form of call is not supported"
-        else:
-            fault = "this model's does not"
-        raise RequestError(f"{need}, and {fault}; choose such a model, or use json_schema")
+    @property
+    def form_for_tools(self) -> CallForm:
+        """The form in which the model is asked to call tools."""
+        return self.with_tools().call_form or Plain()
+
+    @property
+    def shows_calls(self) -> bool:
+        """Whether the template can write the earlier calls of a chat, in whatever form."""
+        return self.call_form is not None or "tool_calls" in (self.template or "")

@@ -21,14 +21,18 @@ Message = dict[str, Any]
 _BOOKKEEPING_KEYS = ("token_ids", "finish_reason", "logprobs", "stats")
 
 
-def for_template(chat_format: ChatFormat, messages: Sequence[Any]) -> list[Message]:
-    """Checked copies of `messages`, laid out so that the format's template takes them."""
+def checked_chat(messages: Sequence[Any]) -> list[Message]:
+    """Copies of `messages` in one shape, whose content is a string."""
     if len(messages) > MOST_MESSAGES:
         raise RequestError(
             f"the prompt is too long: it has {len(messages):,} messages, and the limit is "
             f"{MOST_MESSAGES:,}; leave out the oldest"
         )
-    chat = [_checked(index, message) for index, message in enumerate(messages)]
+    return [_checked(index, message) for index, message in enumerate(messages)]
+
+
+def for_template(chat_format: ChatFormat, chat: list[Message]) -> list[Message]:
+    """Lays a checked chat out so that the format's template takes it."""
     for message in chat:
         _place_reasoning(chat_format, message)
     if chat_format.call_id_length:

@@ -1,22 +1,27 @@
 """Chat messages to token ids, through a model's Jinja template."""
 
 import reprlib
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
 
-from citric_rs.chat import sandbox
+from citric_rs.chat import plain_tools, sandbox
+from citric_rs.chat.calls.plain import Plain
 from citric_rs.chat.format import ChatFormat
-from citric_rs.chat.messages import for_template, write_into_content
-from citric_rs.errors import ModelError, RequestError
+from citric_rs.chat.messages import checked_chat, for_template, write_into_content
+from citric_rs.errors import CitricError, ModelError, RequestError
 from citric_rs.support import json_values
 from citric_rs.text.tokenizer import Tokenizer, restore_escapes
 
 MOST_VALUES = 200_000
 
 _ROLES = ("system", "user", "assistant", "tool")
+# Text that is looked for in a template's output. No client can guess it.
+_MARK = str(secrets.randbits(128))
 
 Message = Mapping[str, Any]
 
@@ -36,15 +41,24 @@ def encode_chat(
         )
     if variables and "messages" in variables:
         raise RequestError("template_args cannot hold 'messages': pass them as the prompt")
-    given = {"messages": for_template(chat_format, messages), **(variables or {})}
-    _check_size(given)
+    given, chat = dict(variables or {}), checked_chat(messages)
+    tools, is_open = given.pop(Plain.VARIABLE, ()), given.pop("continue_final_message", False)
+    _check_size({"messages": chat, **given} | ({"tools": tools} if tools else {}))
+    if is_open:
+        _mark_end(chat[-1])
+        given["add_generation_prompt"] = False
+    if tools or (not chat_format.shows_calls and any("tool_calls" in it for it in chat)):
+        chat = plain_tools.with_calls_as_text(chat)
+    if tools:
+        plain_tools.describe(chat, tools, has_system_role=_has_system_role(template))
+    given["messages"] = for_template(chat_format, chat)
     given = tokenizer.named_tokens | _plain(given, tokenizer.escape)
     write_into_content(chat_format, given["messages"])
     if now is not None:
         given["strftime_now"] = lambda format: now.strftime(format)
     text = render_chat(template, given)
     _check_roles(template, given, text)
-    return tokenizer.encode_prompt(restore_escapes(text))
+    return tokenizer.encode_prompt(restore_escapes(_before_mark(text) if is_open else text))
 
 
 def render_chat(template: str, variables: Mapping[str, Any]) -> str:
@@ -67,6 +81,35 @@ def render_chat(template: str, variables: Mapping[str, Any]) -> str:
         ) from error
     except Exception as error:  # A template is a program, and may fail in any way.
         raise RequestError(f"the chat template fails on these messages: {error}") from error
+
+
+def _mark_end(last: dict[str, Any]) -> None:
+    if last["role"] != "assistant" or "tool_calls" in last:
+        raise RequestError(
+            "continue_final_message needs the last message to be an assistant's, without tool "
+            "calls; add the start of the reply as such a message"
+        )
+    last["content"] += _MARK
+
+
+def _before_mark(text: str) -> str:
+    opened, mark, _ = text.partition(_MARK)
+    if not mark:
+        raise RequestError(
+            "continue_final_message cannot be used, since the chat template leaves out the last "
+            "message; give the prompt as a string"
+        )
+    return opened
+
+
+@lru_cache(maxsize=16)
+def _has_system_role(template: str) -> bool:
+    """Some templates refuse a system message, and others drop it."""
+    chat = [{"role": "system", "content": _MARK}, {"role": "user", "content": "Hello"}]
+    try:
+        return _MARK in render_chat(template, {"messages": chat, "bos_token": "", "eos_token": ""})
+    except CitricError:
+        return False
 
 
 def _check_roles(template: str, variables: Mapping[str, Any], text: str) -> None:

@@ -84,6 +84,11 @@ class Reply:
                 its_chunks += reply._read(reply._request.result())
         return [join(its_chunks) for its_chunks in chunks]
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that has ended the reply, if any has."""
+        return self._stops.match
+
     def cancel(self) -> None:
         self._request.cancel()
 

@@ -23,7 +23,8 @@ class StopStrings:
         """
         self._marks: dict[int, str] = {}
         marked = [tokenizer.replace_control(it, self._mark) for it in stops] if tokenizer else []
-        self._stops = sorted({*stops, *marked})
+        self._given = dict(zip(marked, stops, strict=False)) | {it: it for it in stops}
+        self._stops = sorted(self._given)
         # Read backwards, and without those that end in another. Then the last one that sorts before
         # a reversed text is the only one that the text can end in.
         self._endings: list[str] = []
@@ -32,6 +33,8 @@ class StopStrings:
                 self._endings.append(ending)
         self._held = ""
         self.found = False
+        self.match: str | None = None
+        """The stop string that was found, as it was given."""
 
     def push(self, text: str) -> str:
         """Takes more text, and gives what is now sure to come before any stop string."""
@@ -43,7 +46,8 @@ class StopStrings:
         backwards = text[::-1]
         self.found = any(self._is_ending(backwards[skipped:]) for skipped in range(new))
         if self.found:
-            end = min(start for stop in self._stops if (start := text.find(stop)) >= 0)
+            end, stop = min((at, it) for it in self._stops if (at := text.find(it)) >= 0)
+            self.match = self._given[stop]
         else:
             starts = (at for at in range(len(text)) if is_start_of_any(text[at:], self._stops))
             end = next(starts, len(text))

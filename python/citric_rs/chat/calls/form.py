@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from citric_rs.chat.calls.lark import Lark, literal
 from citric_rs.chat.calls.reader import Call, read_calls
@@ -38,6 +38,10 @@ class CallForm(ABC):
     def shown(self, tool: Schema) -> Schema:
         """A tool as the template wants it."""
         return tool
+
+    def variables(self, tools: Sequence[Schema]) -> dict[str, Any]:
+        """What a chat's template is given, so that it shows these tools."""
+        return {"tools": [self.shown(tool) for tool in tools]}
 
     def unmarked_starts(self, tools: Collection[str]) -> list[str]:
         """How a reply begins, white space aside, if it is all calls and has no opener."""
