@@ -61,6 +61,7 @@ def test_every_parameter_has_a_flag(citric, model, calls):
         **{"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.3},
         **{"logit_bias": {5: -1}, "seed": 0, "stop": ("q", "r"), "ignore_eos": True},
         **{"logprobs": 1, "speculate": 4, "template_args": {"a": 1}},
+        **{"continue_final_message": False},
     }
     # These exclude one another.
     citric("-m", model, "--regex", "x", "hi")
@@ -141,10 +142,41 @@ def test_ctrl_c_drops_the_turn_and_the_chat_goes_on(citric, model, calls, monkey
     assert calls[1][0] == [user("two")]
 
 
-def test_chat_outlives_a_turn_that_does_not_fit(citric, model):
-    result = citric("-m", model, "-i", "--context", 64, stdin="q" * 100 + "\nhi\n")
-    assert "/clear to start afresh" in result.stderr
-    assert result.stdout == "xyz\n"
+@pytest.mark.parametrize("length", [100, 100_000])
+def test_chat_outlives_a_turn_that_does_not_fit(citric, model, calls, length):
+    result = citric("-m", model, "-i", "--context", 80, stdin=f"a\n{'q' * length}\nb\n")
+    assert "too long for the context of 80 tokens, even alone" in result.stderr
+    assert result.stdout == "xyz\n" * 2
+    assert [message["content"] for message in calls[-1][0]] == ["a", "xyz", "b"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--context", 256], ["--kv-budget", "24KiB"], ["--kv-budget", "24KiB", "-n", 200]],
+    ids=["context", "KV budget", "KV budget and a limit"],
+)
+def test_a_full_context_drops_the_oldest_turns_with_a_note(citric, model, calls, flags):
+    questions = [str(number) for number in range(40)]
+    result = citric("-qi", "-m", model, "--system", "Be brief.", *flags, stdin="\n".join(questions))
+    assert result.stdout == "xyz\n" * 40
+    for count, ((system, *messages), _) in enumerate(calls, 1):
+        asked = [message["content"] for message in messages[::2]]
+        assert system["content"] == "Be brief." and asked == questions[count - len(asked) : count]
+        assert len(asked) >= min(count, 3)
+    drops = [int(count) for count in re.findall(r"the (\d+) oldest turns were", result.stderr)]
+    assert 0 < len(drops) < 15 and sum(drops) == 40 - len(asked)
+
+
+def test_in_a_pipe_only_clear_is_a_command_and_escape_codes_pass(citric, tmp_path, calls):
+    model = scripted.write(tmp_path, ["\x1b[1m", "</s>"])
+    assert citric("-m", model, "-i", stdin="/help\n/exit\n").stdout == "\x1b[1m\n" * 2
+    assert [prompt[-1] for prompt, _ in calls] == [user("/help"), user("/exit")]
+
+
+def test_only_a_chat_on_a_terminal_imports_the_line_editor(model):
+    command = [sys.executable, "-X", "importtime", *CITRIC[1:], "-m", model, "-i"]
+    run = subprocess.run(command, input="hi\n", capture_output=True, text=True, check=True)
+    assert "citric_rs.cli.chat" in run.stderr and "prompt_toolkit" not in run.stderr
 
 
 @pytest.mark.parametrize(

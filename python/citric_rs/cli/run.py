@@ -1,22 +1,17 @@
 """`citric run`: stream an answer, or chat."""
 
-import json
 import select
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from citric_rs import LLM, ContextOverflowError, Stats
-from citric_rs.cli import report, slips
+from citric_rs.cli import chat, report, slips
+from citric_rs.cli.conversation import Conversation
 from citric_rs.cli.options import ModelChoice, model_options
 from citric_rs.cli.parameters import chosen, parameter_options
-from citric_rs.llm import Prompt
-from citric_rs.params import Params
 from citric_rs.support import text_files
 
 # Beside a PROMPT, standard input may be a pipe that was merely inherited and never closes.
@@ -26,7 +21,7 @@ _PIPE_WAIT_SECONDS = 1.0
 @click.command(short_help="Stream an answer, or chat.")
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @model_options
-@click.option("-i", "--interactive", is_flag=True, help="Chat, with history.")
+@click.option("-i", "--interactive", is_flag=True, help="Chat. Type /help there for its keys.")
 @click.option("--system", help="A system message.")
 @click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
 @click.option("-q", "--quiet", is_flag=True, help="No load or speed lines, and no thinking.")
@@ -85,11 +80,11 @@ def run(
         raw = raw or llm.chat_template is None or not (llm.is_chat_model or wants_chat)
         if raw and system is not None:
             raise click.UsageError("--system needs a chat template, and none is in use")
-        conversation = _Conversation(llm, params, system=system, raw=raw, quiet=quiet)
-        if prompt:
-            conversation.answer(prompt)
+        conversation = Conversation(llm, params, system=system, raw=raw, quiet=quiet)
         if interactive:
-            conversation.chat()
+            chat.start(conversation, prompt)
+        else:
+            conversation.answer_alone(prompt)
 
 
 def _measure(choice: ModelChoice, *, check: bool, bench: bool) -> None:
@@ -118,80 +113,3 @@ def _input_is_ready() -> bool:
         return bool(select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0])
     except (OSError, ValueError):  # Not a descriptor, so nothing to block on.
         return True
-
-
-class _Conversation:
-    """The turns so far. Raw text has no turns: each prompt stands alone."""
-
-    def __init__(
-        self, llm: LLM, params: dict[str, Any], *, system: str | None, raw: bool, quiet: bool
-    ) -> None:
-        self._llm = llm
-        self._params = params
-        self._raw = raw
-        self._quiet = quiet
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._history = list(self._opening)
-
-    def chat(self) -> None:
-        if not self._quiet:
-            report.note("[citric] Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D quits")
-        for line in _typed_lines():
-            if line.strip() == "/clear":
-                self._history = list(self._opening)
-            elif line.strip():
-                try:
-                    self.answer(line)
-                except KeyboardInterrupt:
-                    click.echo()
-                except ContextOverflowError as error:
-                    click.echo(f"Error: {error}. Type /clear to start afresh.", err=True)
-
-    def answer(self, text: str) -> None:
-        turn = {"role": "user", "content": text}
-        prompt: Prompt = text if self._raw else [*self._history, turn]
-        start = time.perf_counter()
-        pieces, calls = [], []
-        with closing(self._llm.stream(prompt, **self._params)) as chunks:
-            for chunk in chunks:
-                sys.stdout.write(chunk.text)
-                sys.stdout.flush()
-                pieces.append(chunk.text)
-                if chunk.reasoning and not self._quiet:
-                    click.secho(chunk.reasoning, err=True, dim=True, nl=False)
-                calls += chunk.tool_calls
-                for entry in chunk.logprobs or ():
-                    rivals = "".join(f" {token}({logprob:.3f})" for token, logprob in entry.top)
-                    report.note(f"[citric] {entry.token_id}({entry.logprob:.3f}) |{rivals}")
-        if any(pieces) or not calls:
-            click.echo()
-        for call in calls:
-            click.echo(json.dumps(dict(call), ensure_ascii=False))
-        self._history += [turn, {"role": "assistant", "content": "".join(pieces)}]
-        if chunk.stats and chunk.finish_reason == "length":
-            report.note(f"[citric] {self._cut_notice(chunk.stats)}")
-        if chunk.stats and not self._quiet:
-            tokens = chunk.stats.generated_tokens
-            rate = tokens / (time.perf_counter() - start)
-            timing = report.timing_line([chunk.stats])
-            report.note(f"[citric] {tokens} tokens, {rate:.0f} tok/s wall | {timing}")
-
-    def _cut_notice(self, stats: Stats) -> str:
-        cut = f"the answer was cut at {stats.generated_tokens} tokens"
-        if stats.generated_tokens == self._params.get("max_tokens", Params.max_tokens):
-            return f"{cut}; raise -n (--max-tokens), or lift the limit with -n -1"
-        return f"{cut}: the context is full. Shorten the prompt, or raise --context or --kv-budget"
-
-
-def _typed_lines() -> Iterator[str]:
-    on_screen = sys.stdin.isatty() and sys.stdout.isatty()
-    if on_screen:
-        with suppress(ImportError):
-            import readline  # noqa: F401  Gives `input` line editing.
-    piped = None if sys.stdin.isatty() else text_files.lines(sys.stdin.buffer)
-    with suppress(EOFError, StopIteration):
-        while True:
-            if not on_screen:
-                click.echo("> ", nl=False, err=True)
-            yield next(piped).removesuffix("\n") if piped else input("> " if on_screen else "")
-    click.echo(err=True)
