@@ -1,12 +1,10 @@
 """The routes."""
 
 import time
-from importlib import resources
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
@@ -16,20 +14,15 @@ from citric_rs.server.errors import Refusal
 from citric_rs.server.exchange import Exchange
 from citric_rs.server.guards import Gate
 from citric_rs.server.metrics import Metrics
+from citric_rs.server.page.response import page_response
 from citric_rs.server.service import Service
 from citric_rs.server.settings import Settings
-
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-    "connect-src 'self'; frame-ancestors 'none'"
-)
 
 
 def create_app(llm: LLM, settings: Settings) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.settings = settings
     service = Service(llm, settings, Metrics(llm))
-    page = resources.files("citric_rs.server").joinpath("page.html").read_text("utf-8")
     card = {
         "id": settings.model_name,
         "object": "model",
@@ -76,6 +69,6 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
 
     @app.get("/")
     async def chat_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return page_response()
 
     return app
