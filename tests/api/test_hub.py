@@ -3,24 +3,19 @@
 The hub client reads its variables once, so each look-up runs in a process of its own.
 """
 
-import hashlib
 import json
-import os
-import re
 import socket
 import struct
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+import mock_hub
 from citric_rs import ModelError
-from citric_rs.sources import hub
+from citric_rs.sources import gguf_names, hub
 
-COMMIT = "c" * 40
 INDEX = json.dumps({"weight_map": {"a": "m-1.safetensors", "b": "m-2.safetensors"}})
 LISTINGS = {
     "model.safetensors.index.json": INDEX,
@@ -31,6 +26,9 @@ REPOS = {
     "own/plain": [*MODEL, "tokenizer.json", "tokenizer.model", "model.bin", "onnx/m.onnx"],
     "own/split": ["model.safetensors.index.json", *(f"m-{n}.safetensors" for n in range(1, 4))],
     "own/quants": ["f16.gguf", "q/m-00001-of-00002.gguf", "q/m-00002-of-00002.gguf"],
+    "own/types": ["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m.q8_0.gguf", "mmproj-Q8_0.gguf"],
+    "own/single": ["README.md", "config.json", "m-i2_s.gguf", "mmproj-f16.gguf"],
+    "own/twins": ["a-Q4_K_M.gguf", "b-Q4_K_M.gguf"],
     "own/packed": ["citric.json", "config.json", "shared.safetensors", "other.safetensors"],
     "own/gated": ["config.json", "model.safetensors"],
     hub.ALIASES["gemma3t"][0]: ["model-ternary.safetensors", "model-trit5.safetensors"],
@@ -51,49 +49,14 @@ CONTENTS = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append(self.path)
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/?]+)(?:/revision/([^?]+))?\??", self.path)
-        repo, revision, *file = (
-            listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path)
-        ).groups()
-        if repo not in REPOS:
-            self.answer(404, "RepoNotFound")
-        elif revision not in (None, "main", COMMIT):
-            self.answer(404, "RevisionNotFound")
-        elif listing:
-            siblings = [{"rfilename": name} for name in REPOS[repo]]
-            self.answer(200, body=json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}))
-        elif repo == "own/gated" and self.headers["Authorization"] != "Bearer made-up":
-            self.answer(401, "GatedRepo")
-        else:
-            self.answer(200, body=CONTENTS.get((repo, file[0]), LISTINGS.get(file[0], file[0])))
-
-    do_HEAD = do_GET
-
-    def answer(self, status, error=None, body=""):
-        self.send_response(status)
-        if error:
-            self.send_header("X-Error-Code", error)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body.encode())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests = []
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    def content(repo, name):
+        return CONTENTS.get((repo, name), LISTINGS.get(name, name)).encode()
+
+    repos = {repo: {name: content(repo, name) for name in names} for repo, names in REPOS.items()}
+    with mock_hub.serving(repos) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -106,12 +69,7 @@ def no_network():
 
 @pytest.fixture
 def env(server, tmp_path):
-    return {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "CITRIC_CACHE": str(tmp_path / "citric"),
-    }
+    return mock_hub.environment(server, tmp_path)
 
 
 @pytest.fixture
@@ -182,7 +140,7 @@ def test_info_says_that_it_downloads(env):
 def test_all_files_come_from_the_first_ones_commit(resolve, server):
     resolve("own/plain")
     revisions = [path.split("/")[4] for path in server.requests if "/resolve/" in path]
-    assert revisions[0] == "main" and set(revisions[2:]) == {COMMIT}
+    assert revisions[0] == "main" and set(revisions[2:]) == {mock_hub.COMMIT}
 
 
 def test_any_part_of_a_split_gguf_brings_all(resolve):
@@ -190,6 +148,43 @@ def test_any_part_of_a_split_gguf_brings_all(resolve):
     assert first.read_text() == "q/m-00001-of-00002.gguf"
     assert files(first.parent) == ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]
     assert files(first.parents[1]) == ["q"]
+
+
+def test_a_gguf_file_is_found_by_its_type(resolve, server):
+    file = resolve("own/types:Q8_0")
+    assert files(file.parent) == [file.name] == ["m.q8_0.gguf"]
+    server.requests.clear()
+    assert resolve("hf.co/own/types:q8_0") == file and server.requests == []
+
+
+def test_a_repository_of_gguf_files_gives_its_only_one_or_its_q4_k_m(resolve):
+    assert resolve("own/single").name == "m-i2_s.gguf"
+    assert resolve("own/types").name == "m-Q4_K_M.gguf"
+
+
+def test_offline_a_cached_type_is_found_but_stands_for_no_other(resolve):
+    file = resolve("own/types:m.q8_0.gguf")
+    assert resolve("own/types:Q8_0", HF_HUB_OFFLINE="1") == file
+    with pytest.raises(ModelError, match="not in the cache"):
+        resolve("own/types", HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.parametrize(
+    ("gguf_type", "expected"),
+    [
+        ("Q4_K", []),
+        ("F16", ["m.f16.gguf"]),
+        ("Q4_0", ["m_q4_0.gguf"]),
+        ("Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        ("IQ2_M", ["m-F16-IQ2_M-imatrix.gguf"]),
+        ("Q6_K", ["Q6_K/m-00001-of-00002.gguf"]),
+    ],
+)
+def test_a_type_is_a_whole_word_of_a_models_name(gguf_type, expected):
+    names = """m-Q4_K_M.gguf m-IQ4_K.gguf m-BF16.gguf m.f16.gguf mmproj-F16.gguf m_q4_0.gguf
+        m-Q4_0_4_4.gguf m-UD-Q4_K_XL.gguf m-F16-IQ2_M-imatrix.gguf Q4_K.md
+        Q6_K/m-00001-of-00002.gguf Q6_K/m-00002-of-00002.gguf"""
+    assert gguf_names.of_type(names.split(), gguf_type) == expected
 
 
 def test_a_second_start_asks_the_hub_nothing(resolve, server):
@@ -229,6 +224,9 @@ def test_a_gated_model_needs_a_token(resolve):
         (["own/plain", "v9"], {}, "no revision 'v9'"),
         (["own/plain"], {"HF_HUB_OFFLINE": "1"}, "not in the cache.*HF_HUB_OFFLINE"),
         (["own/quants"], {}, "own/quants:FILE: f16.gguf"),
+        (["own/types:q5_0"], {}, "no GGUF file of type Q5_0.*m-Q4_K_M.gguf"),
+        (["own/twins:Q4_K_M"], {}, "more than one .* a-Q4_K_M.gguf, b-Q4_K_M.gguf"),
+        (["own/plain:model.bin"], {}, "only a .gguf file, or a type"),
         (["own/quants:q8.gguf"], {}, "no file q8.gguf.*f16.gguf"),
     ],
 )

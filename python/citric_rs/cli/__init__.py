@@ -20,9 +20,11 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        command: click.Command = getattr(
-            importlib.import_module(f".{cmd_name}", __name__), cmd_name
-        )
+        if cmd_name in slips.MODEL_COMMANDS:
+            module, function = "models", f"{cmd_name}_command"
+        else:
+            module = function = cmd_name
+        command: click.Command = getattr(importlib.import_module(f".{module}", __name__), function)
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -31,7 +33,9 @@ class _Commands(click.Group):
                 args = [f"--{args[0]}"]
             case ["help", name] if name in COMMANDS:
                 args = [name, "--help"]
-            case [first, *_] if first in (*COMMANDS, "-h", "--help", "--version"):
+            case ["-h" | "--help" | "--version", *_]:
+                pass
+            case [first, *_] if first in COMMANDS and not slips.is_sentence(args):
                 pass
             case _:
                 ctx.meta[slips.UNNAMED_RUN] = args

@@ -8,18 +8,27 @@ import click
 
 from citric_rs.sources.hub import ALIASES
 
-COMMANDS = ("run", "batch", "serve", "convert", "eval", "info", "check", "bench", "ids")
+MODEL_COMMANDS = ("list", "pull", "rm")
+_OTHER_COMMANDS = ("run", "batch", "serve", "convert", "eval", "info", "check", "bench", "ids")
+COMMANDS = (*_OTHER_COMMANDS, *MODEL_COMMANDS)
 
 UNNAMED_RUN = "citric.unnamed_run"
 """In the context's `meta` if no command was named, with the arguments as they were typed."""
 
 # Each word that may be typed as a command, and what it is here.
-_MEANINGS = {name: name for name in (*COMMANDS, "help", "version")} | {
+_MEANINGS = {name: name for name in (*_OTHER_COMMANDS, "help", "version")} | {
     "chat": "-i",
     "benchmark": "bench",
     "evaluate": "eval",
     "quantise": "convert",
     "quantize": "convert",
+}
+# These lie too near to everyday words for mere likeness to count.
+_EXACT_MEANINGS = {name: name for name in MODEL_COMMANDS} | {
+    "ls": "list",
+    "download": "pull",
+    "remove": "rm",
+    "delete": "rm",
 }
 # One letter wrong in a word of four.
 _LEAST_LIKENESS = 0.75
@@ -28,9 +37,22 @@ _LEAST_LIKENESS = 0.75
 _MODEL_NAME = re.compile(r"(?=.*[a-z])((hf\.co/)?\w[\w.-]*/[\w.-]+(:\S+)?|[\w.-]+:[\d.]+[bm]\S*)")
 
 
+def is_sentence(args: Sequence[str]) -> bool:
+    """Whether a command's name only begins a prompt, as in `citric list three fruits`."""
+    match args:
+        case ["list", "models"] | ["list", "--json" | "-h" | "--help", *_]:
+            return False
+        case ["list", _, *_]:
+            return True
+        case ["pull" | "rm", word, after, *_]:
+            return _is_plain_word(word) and not after.startswith("-")
+        case _:
+            return False
+
+
 def refuse_command(words: Sequence[str]) -> None:
     """Raises if `words` are a mistyped or misplaced command with its arguments, and no sentence."""
-    if not words or any(it.isalpha() and it not in ALIASES and not _exists(it) for it in words[1:]):
+    if not words or any(map(_is_plain_word, words[1:])):
         return
     if any(" " in word and not _exists(word) for word in words):
         return
@@ -38,11 +60,12 @@ def refuse_command(words: Sequence[str]) -> None:
 
     word = words[0].lower()
     begun = [it for it in _MEANINGS if len(word) > 2 and it.startswith(word)]
-    swapped = [it for it in _MEANINGS if sorted(it) == sorted(word) and it[0] == word[0]]
+    meanings = _MEANINGS | _EXACT_MEANINGS
+    swapped = [it for it in meanings if sorted(it) == sorted(word) and it[0] == word[0]]
     alike = difflib.get_close_matches(word, _MEANINGS, 1, _LEAST_LIKENESS)
     if meant := [*begun, *swapped, *alike]:
         raise click.UsageError(
-            f"did you mean `citric {_MEANINGS[meant[0]]}`? A command comes before its flags. "
+            f"did you mean `citric {meanings[meant[0]]}`? A command comes before its flags. "
             f"To give this word to the model, type `citric run {words[0]}`"
         )
 
@@ -55,6 +78,10 @@ def refuse_model(words: Sequence[str]) -> None:
             f"`citric run -m {words[0]} PROMPT`. If it is a word of the prompt, "
             "put the whole prompt in quotes, or name the model with -m"
         )
+
+
+def _is_plain_word(word: str) -> bool:
+    return word.isalpha() and word not in ALIASES and not _exists(word)
 
 
 def _is_model(word: str, *, is_in_sentence: bool) -> bool:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from citric_rs import _core
 from citric_rs.errors import ModelError
+from citric_rs.sources import gguf_names
 from citric_rs.support import environment, side_files
 
 logger = logging.getLogger(__name__)
@@ -25,8 +26,8 @@ ALIASES = {
     "bitnet": ("1bitLLM/bitnet_b1_58-large", "bitnet-large"),
 }
 
-_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<file>.+))?", re.ASCII)
-_GGUF_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+_NAME = re.compile(r"(?:hf\.co/)?(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<file>.+))?", re.ASCII)
+_GGUF_TYPE = re.compile(r"[\w-]+", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _INDEX = "model.safetensors.index.json"
 MANIFEST = "citric.json"
@@ -62,7 +63,13 @@ def may_download(model: str | os.PathLike[str], revision: str | None = None) -> 
     return not isinstance(_find(model, revision), Path)
 
 
-def _find(model: str | os.PathLike[str], revision: str | None) -> "Path | _Remote":
+def _find(model: str | os.PathLike[str], revision: str | None) -> "Path | Remote":
+    found = locate(model, revision)
+    return found if isinstance(found, Path) else found.recall() or found
+
+
+def locate(model: str | os.PathLike[str], revision: str | None = None) -> "Path | Remote":
+    """What a name stands for: a path of the user's own, or a model on the hub."""
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ModelError(f"the model must be a hub name or a path, not {model!r}")
     name = os.fspath(model)
@@ -80,13 +87,17 @@ def _find(model: str | os.PathLike[str], revision: str | None) -> "Path | _Remot
     match = _NAME.fullmatch(name) if isinstance(model, str) else None
     if match is None or match["repo"].endswith((".gguf", ".safetensors")):
         raise ModelError(
-            f"there is no file or folder {name!r}. A model is a path, a hub name (owner/repo or "
-            f"owner/repo:file.gguf) or one of {', '.join(ALIASES)}"
+            f"there is no file or folder {name!r}. A model is a path, a hub name (owner/repo, "
+            f"owner/repo:Q4_K_M or owner/repo:file.gguf) or one of {', '.join(ALIASES)}"
         )
-    if match["file"] is not None and not match["file"].endswith(".gguf"):
-        raise ModelError(f"only a .gguf file can follow the colon in {name}")
-    remote = _Remote(match["repo"], match["file"], revision)
-    return remote.recall() or remote
+    repo, file = match.group("repo", "file")
+    if file is None or file.endswith(".gguf"):
+        return Remote(repo, file, revision)
+    if not _GGUF_TYPE.fullmatch(file):
+        raise ModelError(
+            f"only a .gguf file, or a type like Q4_K_M, can follow the colon in {name}"
+        )
+    return Remote(repo, None, revision, file.upper())
 
 
 def resolve_checkpoint(checkpoint: str | os.PathLike[str]) -> Path:
@@ -96,18 +107,20 @@ def resolve_checkpoint(checkpoint: str | os.PathLike[str]) -> Path:
         if os.path.isfile(name):  # noqa: PTH113
             return Path(name)
         if (match := _NAME.fullmatch(name)) and match["file"]:
-            remote = _Remote(match["repo"], match["file"], None)
+            remote = Remote(match["repo"], match["file"], None)
             return remote.recall() or remote.download()
     raise ModelError(f"there is no checkpoint {checkpoint!r}; give a path or owner/repo:file.pt")
 
 
 @dataclass(frozen=True)
-class _Remote:
+class Remote:
     """A model on the hub. Its files live in the hub client's own cache."""
 
     repo: str
     file: str | None
     revision: str | None
+    gguf_type: str | None = None
+    """In capitals. It stands in place of a `file`."""
 
     def recall(self) -> Path | None:
         """The result of an earlier download, found without the network or the hub client.
@@ -140,8 +153,9 @@ class _Remote:
                 self.repo, revision=self.revision, timeout=_LISTING_TIMEOUT_SECONDS
             )
             names = {file.rfilename for file in info.siblings or ()}
-            self._refuse_unsupported(names, fetch)
-            files = self._gather(names, fetch)
+            file = self._file_among(names) or self._default_gguf(names)
+            self._refuse_unsupported(file, names, fetch)
+            files = self._gather(file, names, fetch)
         except ModelError:
             raise
         except errors.RevisionNotFoundError as error:
@@ -157,10 +171,30 @@ class _Remote:
             self._receipt().write_text(json.dumps([str(file.absolute()) for file in files]))
         return self._entry(files)
 
-    def _refuse_unsupported(self, names: Collection[str], fetch: Callable[[str], Path]) -> None:
+    def _file_among(self, names: Collection[str]) -> str | None:
+        """The file that is asked for, by its name or its type."""
+        if self.gguf_type is None:
+            return self.file
+        found = gguf_names.of_type(names, self.gguf_type)
+        if len(found) != 1:
+            amount = "more than one" if found else "no"
+            offer = self._offer_ggufs(found or names) or f". Try {self.repo} without a type"
+            raise ModelError(f"{self.repo} has {amount} GGUF file of type {self.gguf_type}{offer}")
+        return found[0]
+
+    def _default_gguf(self, names: Collection[str]) -> str | None:
+        """What stands for a repository that has no other weights."""
+        if any(name in names for name in (*_WEIGHTS, ADAPTER_CONFIG)):
+            return None
+        found = gguf_names.of_type(names, gguf_names.DEFAULT_TYPE) or gguf_names.models(names)
+        return found[0] if len(found) == 1 else None
+
+    def _refuse_unsupported(
+        self, file: str | None, names: Collection[str], fetch: Callable[[str], Path]
+    ) -> None:
         """Judges the model by its config or its first bytes, before gigabytes are downloaded."""
-        if self.file is not None:
-            first = self._gguf_parts(self.file)[0]
+        if file is not None:
+            first = gguf_names.parts(file)[0]
             start = self._peek(first) if first.endswith(".gguf") and first in names else b""
         elif any(name in names for name in _WEIGHTS):
             # Citric's file is ternary whatever the config says of quantisation.
@@ -205,14 +239,17 @@ class _Remote:
         snapshot = Path(folder)
         names = {it.relative_to(snapshot).as_posix() for it in snapshot.rglob("*") if it.is_file()}
         try:
-            return self._entry(self._gather(names, snapshot.joinpath))
+            # No GGUF file is the default here: the repository may have others that were not fetched.
+            return self._entry(self._gather(self._file_among(names), names, snapshot.joinpath))
         except ModelError:
             return None
 
-    def _gather(self, names: Collection[str], fetch: Callable[[str], Path]) -> list[Path]:
+    def _gather(
+        self, file: str | None, names: Collection[str], fetch: Callable[[str], Path]
+    ) -> list[Path]:
         """Fetches those of a repository's files that the model needs, the weights last."""
-        if self.file is not None:
-            wanted = self._gguf_parts(self.file)
+        if file is not None:
+            wanted = gguf_names.parts(file)
         elif weights := next((name for name in _WEIGHTS if name in names), None):
             needless = _OLDER_VOCABULARIES if "tokenizer.json" in names else ()
             sides = (name for name in SIDE_FILES if name not in needless)
@@ -227,13 +264,7 @@ class _Remote:
         return [fetch(name) for name in wanted]
 
     def _entry(self, files: list[Path]) -> Path:
-        return files[0] if self.file else files[-1].parent
-
-    def _gguf_parts(self, file: str) -> list[str]:
-        if not (part := _GGUF_PART.fullmatch(file)):
-            return [file]
-        stem, count = part["stem"], max(int(part["count"]), 1)
-        return [f"{stem}-{index:05}-of-{count:05}.gguf" for index in range(1, count + 1)]
+        return files[0] if self.file or files[0].suffix == ".gguf" else files[-1].parent
 
     def _offer_ggufs(self, names: Collection[str]) -> str:
         ggufs = sorted(name for name in names if name.endswith(".gguf"))
@@ -242,8 +273,9 @@ class _Remote:
     def _receipt(self) -> Path:
         places = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")
         revision = self.revision or "main"
-        key = repr((self.repo, self.file, revision, [os.environ.get(name) for name in places]))
-        return environment.cache_dir() / "downloads" / hashlib.sha256(key.encode()).hexdigest()[:32]
+        file = self.file or self.gguf_type
+        key = repr((self.repo, file, revision, [os.environ.get(name) for name in places]))
+        return receipts_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
 
     def _explain(self, error: Exception) -> str:
         from huggingface_hub import constants, errors
@@ -275,6 +307,17 @@ class _Remote:
             f"{self.repo} is not in the cache, and the download from {constants.ENDPOINT} failed "
             f"({reason}). Check the network connection, or give a local path"
         )
+
+
+def receipts_folder() -> Path:
+    """It holds a JSON list of files for each download."""
+    return environment.cache_dir() / "downloads"
+
+
+def is_folder_file(name: str) -> bool:
+    """Whether a repository's file may be one of a model folder's, or an adapter's."""
+    is_shard = name.endswith(".safetensors") and "/" not in name
+    return is_shard or name in (*SIDE_FILES, *_WEIGHTS, ADAPTER_CONFIG)
 
 
 def adapter_error(place: str, config: Path) -> ModelError:
