@@ -106,13 +106,15 @@ def test_the_gguf_shapes_are_the_published_ones(shared, name, file, billions):
 def test_bench_runs_each_gguf_shape(name, citric, monkeypatch, tmp_path):
     shape = gguf_shapes.SHAPES[name]
     small = {"block_count": 4, "embedding_length": 1024, "feed_forward_length": 1024}
+    per_layer = (key for key, it in shape.config.items() if isinstance(it, list) and len(it) > 4)
+    small |= {key: shape.config[key][:4] for key in per_layer}
     small = dataclasses.replace(shape, config=shape.config | small | {"vocab_size": 16384})
     monkeypatch.setitem(gguf_shapes.SHAPES, name, small)
     flags = ["--shape", name, "-n", 2, "--prompt-tokens", 8, "--json"]
     info = json.loads(citric("bench", *flags, CITRIC_CACHE=str(tmp_path)).stdout)["info"]
-    bits = {"Q1_0": 1.125, "Q2_0": 2.25, "Q4_K_M": 4.8}[shape.kind]
+    bits = {"Q1_0": 1.125, "TQ2_0": 2.06, "Q2_0": 2.25, "Q4_0": 4.5, "Q4_K_M": 4.8}[shape.kind]
     assert info["bits_per_weight"] == pytest.approx(bits, rel=0.06)
-    assert info["head"] == ("sketch" if shape.kind == "Q4_K_M" else "exact")
+    assert info["head"] == ("sketch" if shape.kind not in ("Q1_0", "Q2_0") else "exact")
 
 
 def test_bench_relates_each_rate_to_its_limit(citric, small_shapes):
