@@ -185,8 +185,13 @@ def _random_oracle(family, config, dtype, seed):
         attn_implementation="eager",
         experts_implementation="eager",
     )
+    randomize(oracle, model_type, dtype, seed)
+    return oracle.eval()
+
+
+def randomize(module, model_type, dtype, seed):
     generator = torch.Generator().manual_seed(seed)
-    for name, tensor in oracle.state_dict().items():
+    for name, tensor in module.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if name.endswith(("sinks", "_bias")) and "linear_attn" not in name:
             values = noise * (1 if "sinks" in name else 0.2)
@@ -213,7 +218,6 @@ def _random_oracle(family, config, dtype, seed):
         else:
             values = 1 + noise * 0.2
         tensor.copy_(values.to(dtype))
-    return oracle.eval()
 
 
 def _ternarize(name, module, storage, dtype):

@@ -21,6 +21,7 @@ class Config(TypedDict):
     context: int
     bos_token: int | None
     has_experts: bool
+    is_draft_head: bool
     needs_bos: bool
     stop_tokens: list[int]
 
@@ -111,7 +112,7 @@ def check_kernels() -> list[KernelCheck]:
     """Compares each kernel that this CPU can run with the plain reference."""
 
 def limits(threads: int | None = None) -> dict[str, Any]:
-    """Measures `read_bytes_per_second` and `macs_per_second` on this machine."""
+    """Measures `read_bytes_per_second`, `macs_per_second` and `meetings_per_second`."""
 
 def gguf_metadata(path: str | PathLike[str]) -> dict[str, Any]:
     """The keys and values of any GGUF file, even one that holds only a vocabulary."""
@@ -135,6 +136,16 @@ class Checkpoint:
         cls, path: str | PathLike[str], overlay: str | PathLike[str] | None = None
     ) -> Checkpoint:
         """`overlay` is a safetensors file of QTEA matrices, which replace the model's own."""
+
+    @staticmethod
+    def open_draft(path: str | PathLike[str]) -> Checkpoint:
+        """Also opens a draft head, which is no model of its own."""
+
+    def multi_token_head(self) -> Checkpoint | None:
+        """The draft head in the model's own files."""
+
+    def trace_draft(self, head: Checkpoint, tokens: list[int], draft: list[int]) -> list[float]:
+        """The head's logits after `tokens` and after each of `draft`, in the reference mode."""
 
     END_TOKENS: ClassVar[list[str]]
     """The spellings of the tokens that usually end a turn or a text."""
@@ -349,6 +360,12 @@ class Engine:
     def set_profiling(self, enabled: bool) -> None: ...
     def take_profile(self) -> list[tuple[str, float]]:
         """Seconds by phase since profiling began or the last call."""
+
+    def start_recording(self) -> None:
+        """From now on one worker does all the items of each step, and times them."""
+
+    def finish_recording(self) -> list[list[tuple[float, list[float]]]]:
+        """For each step and phase, the seconds of the serial work before it and of each item."""
 
     def clear_cache(self) -> None:
         """Forgets the cached prefixes that no running request uses."""

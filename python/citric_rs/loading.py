@@ -56,8 +56,9 @@ def load(
         checkpoint: A QTEA file to lay over the model: a path, or `owner/repo:file.pt`.
         storage: Whether the weights are laid out in memory, or mapped from a file in the cache.
             "auto" maps a model that does not fit, and a large one if that is as fast.
-        draft: A smaller model of the same vocabulary to draft tokens with, named as `model` is.
-            With "auto" or None, drafts come from the text alone. No choice changes a token.
+        draft: What to draft tokens with, named as `model` is: a smaller model of the same
+            vocabulary, or a draft head. "auto" takes the model's own multi-token head, if it has
+            one. With None, drafts come from the text alone. No choice changes a token.
     """
     options: dict[str, Any] = {
         "weights": weights,
@@ -76,10 +77,7 @@ def load(
     boolean("prefix_cache", prefix_cache)
 
     source = Source.open(model, revision, checkpoint, pre_tokenizer)
-    if draft is not None and draft != "auto":
-        drafter = Source.open(draft)
-        drafts.check_vocabulary(source, drafter)
-        options["draft"] = drafter.weights
+    options["draft"] = drafts.choose(source, draft)
     llm = _start(source, options, chat_template)
     _return_freed_memory()
     logger.info("loaded %s: %s", source.path, llm.info)

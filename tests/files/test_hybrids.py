@@ -49,16 +49,12 @@ def test_merged_inputs_give_the_logits_of_their_parts(qwen, tmp_path):
     np.testing.assert_array_equal(logits(qwen, tmp_path, weights="f32"), expected)
 
 
-def test_the_list_of_layers_wins_and_the_multi_token_head_is_left_out(qwen, tmp_path):
+def test_the_list_of_layers_wins_and_the_rest_of_a_multi_token_head_is_left_out(qwen, tmp_path):
     expected = logits(qwen, tmp_path, weights="f32")
     qwen.keys |= {"block_count": 5, "nextn_predict_layers": 1, "full_attention_interval": 4}
     qwen.keys["attention.recurrent_layers"] = [True, False, True, False, False]
     qwen.tensors["blk.4.nextn.enorm.weight"] = qwen.tensors["output_norm.weight"]
     np.testing.assert_array_equal(logits(qwen, tmp_path, weights="f32"), expected)
-
-    qwen.tensors = {k: v for k, v in qwen.tensors.items() if "blk.4" in k or "blk" not in k}
-    with pytest.raises(ModelError, match="multi-token head without its model"):
-        logits(qwen, tmp_path)
 
 
 @pytest.mark.parametrize(

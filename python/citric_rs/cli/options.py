@@ -68,7 +68,7 @@ _LOAD_FLAGS: dict[str, Any] = {
     },
     "--draft": {
         "metavar": "MODEL",
-        "help": "A smaller model of the same vocabulary, to draft with.",
+        "help": "A smaller model of the same vocabulary or a draft head, to draft with; or none.",
     },
     "--threads": {"type": click.IntRange(1), "metavar": "N", "help": "Default: physical cores."},
     "--context": {"type": click.IntRange(1), "metavar": "N", "help": "Default: the model's own."},

@@ -7,9 +7,12 @@ use citric_pool::{Team, platform};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::model::layout::{Layout, Projections};
+use crate::read::multi_token::MultiTokenHead;
 use crate::read::source::{Entries, Entry, MappedFile, Source};
 use crate::read::{checks, converted, gguf, hf, safetensors};
-use crate::{Config, Error, Form, Layer, Metadata, Result, Role, Tensor, Weights, bind};
+use crate::{
+    Config, DraftHeadKind, Error, Form, Layer, Metadata, Result, Role, Tensor, Weights, bind,
+};
 
 /// The weights in a folder, best first.
 const KNOWN_FILES: [&str; 5] = [
@@ -40,6 +43,7 @@ pub struct Checkpoint {
     layout: Layout,
     metadata: Option<Metadata>,
     stored: Weights<Tensor>,
+    multi_token_head: Option<MultiTokenHead>,
     parameters: usize,
     /// A hash of where the model is.
     place: u64,
@@ -55,6 +59,43 @@ impl Checkpoint {
 
     /// As [`Self::open`]. The QTEA matrices in `overlay` take the place of the model's own.
     pub fn open_under(path: &Path, overlay: Option<&Path>) -> Result<Self> {
+        let checkpoint = Self::open_any(path, overlay)?;
+        let content = match checkpoint.config.draft_head {
+            None => return Ok(checkpoint),
+            Some(DraftHeadKind::MultiToken) => "a multi-token head",
+            Some(DraftHeadKind::Assistant { .. }) => "an assistant",
+        };
+        let reason = format!("it is {content} without its model; load that, with this as `draft`");
+        Err(Error::NotAModel(reason).at(path))
+    }
+
+    /// Opens a model or a draft head.
+    pub fn open_draft(path: &Path) -> Result<Self> {
+        Self::open_any(path, None)
+    }
+
+    /// The draft head in the model's own files, if they hold one.
+    pub fn multi_token_head(&self) -> Result<Option<Self>> {
+        let Some(MultiTokenHead { entries, config, layout }) = self.multi_token_head.clone() else {
+            return Ok(None);
+        };
+        let (stored, parameters) = bind::bind(entries.clone(), &config, &layout)?;
+        let [place, state] = [self.place, self.state].map(|hash| xxh3_64(&hash.to_le_bytes()));
+        Ok(Some(Self {
+            files: Vec::new(),
+            entries,
+            config,
+            layout,
+            metadata: None,
+            stored,
+            multi_token_head: None,
+            parameters,
+            place,
+            state,
+        }))
+    }
+
+    fn open_any(path: &Path, overlay: Option<&Path>) -> Result<Self> {
         let file = if path.is_dir() {
             find_weights(path).map_err(|error| error.at(path))?
         } else {
@@ -72,7 +113,7 @@ impl Checkpoint {
         // The hub's cache has files with no extension.
         let is_gguf =
             has_extension(path, "gguf") || MappedFile::open(path)?.bytes.starts_with(gguf::MAGIC);
-        let Source { mut files, mut entries, mut config, layout, metadata } = if is_gguf {
+        let Source { mut files, mut entries, mut config, mut layout, metadata } = if is_gguf {
             gguf::open(path)?
         } else if path.ends_with(converted::MANIFEST) {
             converted::open(path)?
@@ -85,6 +126,12 @@ impl Checkpoint {
             place ^= xxh3_64(overlay.as_os_str().as_encoded_bytes());
         }
         crate::read::config::finish(&mut config)?;
+        let mut multi_token_head = MultiTokenHead::take(&mut entries, &config, &layout)?;
+        let layers = format!("{}{}.", layout.prefix, layout.names.layers);
+        let is_alone = !entries.keys().any(|name| name.starts_with(&layers));
+        if let Some(head) = multi_token_head.take_if(|_| is_alone) {
+            MultiTokenHead { entries, config, layout } = head;
+        }
         let (stored, parameters) = bind::bind(entries.clone(), &config, &layout)?;
 
         let mut state = format!("{place} {config:?} {:?}", layout.projections);
@@ -105,6 +152,7 @@ impl Checkpoint {
             layout,
             metadata,
             stored,
+            multi_token_head,
             parameters,
             place,
             state: xxh3_64(state.as_bytes()),

@@ -19,14 +19,14 @@ pub use checkpoint::Checkpoint;
 pub use error::Error;
 use error::Result;
 pub use model::config::{
-    Activation, Config, DeltaNetConfig, ExpertsConfig, LayerConfig, MixerKind, QueryGrowth, Scores,
-    TokenRounding,
+    Activation, ClustersConfig, Config, DeltaNetConfig, DraftHeadKind, ExpertsConfig, LayerConfig,
+    MixerKind, QueryGrowth, Scores, TokenRounding,
 };
 pub use model::role::{Projection, Role};
 pub use model::rope::Rope;
 pub use model::weights::{
-    Attention, Convolution, DeltaNet, Expert, Experts, Ffn, HeadOrder, KeyValue, Layer, Linear,
-    Mixer, Mlp, Norm, PerLayerGate, PerLayerInputs, Router, Weights,
+    Attention, Bridge, Clusters, Convolution, DeltaNet, Expert, Experts, Ffn, HeadOrder, KeyValue,
+    Layer, Linear, Mixer, Mlp, Norm, PerLayerGate, PerLayerInputs, Router, Weights,
 };
 pub use read::fields::Metadata;
 pub use read::gguf::{END_TOKENS, gguf_metadata};

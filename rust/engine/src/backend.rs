@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use citric_model::Model;
 pub use citric_model::{
-    CacheGroup, Candidate, Costs, ExpertReads, Isa, MAX_PENDING, PAGE_TOKENS, PageId, Span,
+    CacheGroup, Candidate, Costs, DraftHeadShape, ExpertReads, Isa, MAX_PENDING, PAGE_TOKENS,
+    PageId, Span,
 };
 use citric_pool::Team;
 
@@ -19,6 +20,7 @@ pub struct Shape {
     /// Of a sequence's recurrent state, or 0 if the model has none.
     pub state_bytes: usize,
     pub sketch: Option<Sketch>,
+    pub draft_head: Option<DraftHeadShape>,
     /// What a step of one row reads.
     pub bytes_per_token: u64,
     pub experts: ExpertReads,
@@ -71,6 +73,11 @@ pub trait Backend: Send {
     /// One pass over the sketch.
     fn scan(&mut self, team: &Team, outputs: &[usize]) -> Scan<'_>;
 
+    /// The model itself, if its shape has a draft head.
+    fn with_draft_head(&mut self) -> Option<&mut Model> {
+        None
+    }
+
     fn set_profiling(&mut self, _enabled: bool) {}
 
     fn take_profile(&mut self) -> Vec<(&'static str, Duration)> {
@@ -88,6 +95,7 @@ impl Backend for Model {
             sketch: self
                 .sketch_costs()
                 .map(|costs| Sketch { costs, shortlist: self.info().sketch_candidates }),
+            draft_head: self.draft_head_shape(),
             bytes_per_token: self.info().bytes_per_token,
             experts: self.info().experts,
             suppressed_tokens: self.config().suppressed_tokens.clone(),
@@ -126,6 +134,10 @@ impl Backend for Model {
     fn scan(&mut self, team: &Team, outputs: &[usize]) -> Scan<'_> {
         let (bounds, rescorer) = Model::scan(self, team, outputs);
         (bounds, Box::new(rescorer))
+    }
+
+    fn with_draft_head(&mut self) -> Option<&mut Model> {
+        self.draft_head_shape().map(|_| self)
     }
 
     fn set_profiling(&mut self, enabled: bool) {

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use citric_checkpoint::Checkpoint;
 use citric_model::{Info, Model, Options, Progress};
-use citric_pool::{Pool, Team};
+use citric_pool::{Phase, Pool, Team};
 
 use crate::backend::{Backend, Shape};
 use crate::cache::{Budget, KvCache, PageTable};
 use crate::channel::pending::promise;
-use crate::draft::{Drafter, LookupDrafter, ModelDrafter, Runner};
+use crate::draft::{
+    DRAFT_SHORTLIST, Drafter, HeadRunner, LookupDrafter, ModelDrafter, ModelRunner,
+};
 use crate::driver::Driver;
 use crate::error::{check_tokens, panic_message};
 use crate::step::comparison::Comparison;
@@ -20,9 +22,6 @@ use crate::step::scheduler::Scheduler;
 use crate::step::sequence::{Job, Sequence};
 use crate::step::stepper::Stepper;
 use crate::{Error, HeadComparison, Logprobs, Params, Pending, Request, Settings, Usage};
-
-/// A draft may be wrong, so its head takes this many tokens from the scan and proves nothing.
-const DRAFT_SHORTLIST: usize = 128;
 
 /// A model and the threads that run it. Any thread may call it, and only `close` waits.
 pub struct Engine {
@@ -34,7 +33,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Loads a model, and returns its engine and its facts. `draft` must have the same vocabulary.
+    /// Loads a model, and returns its engine and its facts. `draft` is a draft head, or a model of
+    /// the same vocabulary.
     pub fn load(
         checkpoint: &Checkpoint,
         draft: Option<&Checkpoint>,
@@ -44,8 +44,12 @@ impl Engine {
     ) -> Result<(Self, Info), Error> {
         let mut info = None;
         let engine = Self::start_with_draft(settings, |team| {
-            let model = Model::load(checkpoint, options, team, progress)?;
+            let mut model = Model::load(checkpoint, options, team, progress)?;
             info = Some(model.info().clone());
+            if let Some(head) = draft.filter(|draft| draft.config().draft_head.is_some()) {
+                model.add_draft_head(head, options, team, progress)?;
+                return Ok((model, None));
+            }
             let own = Options::new(options.isa, options.cache_dir.clone());
             let options = Options {
                 sketch_candidates: Some(DRAFT_SHORTLIST),
@@ -80,21 +84,17 @@ impl Engine {
             .unwrap_or_else(|panic| Err(Error::Panic(panic_message(&*panic).into())))?;
         let shape = backend.shape();
         let mut budget = Budget::new(&shape, settings.kv_budget);
-        let drafter: Box<dyn Drafter> = match draft {
-            None => Box::new(LookupDrafter::default()),
-            Some(draft) => {
+        let cost = |bytes_per_token: u64| bytes_per_token as f32 / shape.bytes_per_token as f32;
+        let drafter: Box<dyn Drafter> = match (draft, shape.draft_head) {
+            (None, None) => Box::new(LookupDrafter::default()),
+            (None, Some(head)) => {
+                let runner = HeadRunner::new(head, shape.clone());
+                Box::new(ModelDrafter::new(runner, shape.vocab_size, cost(head.bytes_per_token)))
+            }
+            (Some(draft), _) => {
                 let own = draft.shape();
-                let (budget, cost) = (
-                    budget.split_off(&own),
-                    own.bytes_per_token as f32 / shape.bytes_per_token as f32,
-                );
-                let runner = Runner::new(
-                    Box::new(draft),
-                    budget,
-                    settings.prefix_cache,
-                    settings.step_tokens,
-                );
-                Box::new(ModelDrafter::new(runner, shape.vocab_size, cost))
+                let runner = ModelRunner::new(Box::new(draft), budget.split_off(&own), settings);
+                Box::new(ModelDrafter::new(runner, shape.vocab_size, cost(own.bytes_per_token)))
             }
         };
         let scheduler = Scheduler::new(KvCache::new(budget.clone()), settings.step_tokens);
@@ -213,6 +213,16 @@ impl Engine {
     /// Time by phase since profiling began or the last call.
     pub fn take_profile(&self) -> Result<Pending<Vec<(&'static str, Duration)>>, Error> {
         self.ask(Stepper::take_profile)
+    }
+
+    /// From now on one worker does all the items of each step, and times them.
+    pub fn start_recording(&self) -> Result<(), Error> {
+        self.driver.send(|stepper| stepper.recorded = Some(Vec::new()))
+    }
+
+    /// The phases of each step since [`Self::start_recording`].
+    pub fn finish_recording(&self) -> Result<Pending<Vec<Vec<Phase>>>, Error> {
+        self.ask(|stepper| stepper.recorded.take().unwrap_or_default())
     }
 
     /// Waits for the current step, fails the unfinished requests, and frees model and threads.

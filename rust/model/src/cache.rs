@@ -100,7 +100,7 @@ impl Cache {
         for layer in
             config.layers.iter().filter(|layer| !matches!(layer.mixer, MixerKind::DeltaNet(_)))
         {
-            if !windows.contains(&layer.window) {
+            if layer.kv_source.is_none() && !windows.contains(&layer.window) {
                 windows.push(layer.window);
             }
         }
@@ -152,6 +152,10 @@ impl Cache {
 
     pub fn state_bytes(&self) -> usize {
         self.stores.get(self.groups.len()).map_or(0, |store| store.page_bytes)
+    }
+
+    pub fn cache_type(&self) -> CacheType {
+        self.cache_type
     }
 
     pub fn head_layout(&self, head_dim: usize) -> HeadLayout {

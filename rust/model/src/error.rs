@@ -32,4 +32,6 @@ pub enum Error {
     Window { context: usize, vocab_size: usize },
     #[error("head=\"sketch\" cannot be used, because {0}; use head=\"auto\"")]
     NoSketch(&'static str),
+    #[error("the draft head was made for another model: {0}; use the head of this model and size")]
+    OtherTarget(String),
 }

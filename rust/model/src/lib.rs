@@ -8,6 +8,7 @@
 mod batch;
 mod cache;
 mod check;
+mod draft_head;
 mod error;
 mod head;
 mod info;
@@ -35,12 +36,14 @@ use citric_pool::Team;
 pub use batch::{PageId, Span};
 pub use cache::CacheGroup;
 pub use check::{MatrixCheck, check_matrices};
+pub use draft_head::DraftHeadShape;
 pub use error::Error;
 pub use head::{Candidate, Costs, Rescorer};
 pub use info::{ExpertReads, Info};
 pub use layer_runner::{LayerRunner, Multiply, Product, Stream};
 pub use options::{HeadChoice, KvChoice, Options, StorageChoice};
 
+use draft_head::DraftHead;
 use head::{ExactHead, SketchHead};
 use linear::{Kernels, Matrix, Storage};
 use profile::Profile;
@@ -54,6 +57,7 @@ pub struct Model {
     state: State,
     exact: ExactHead,
     sketch: Option<SketchHead<Blob>>,
+    draft_head: Option<DraftHead>,
     info: Info,
     profile: Profile,
 }
@@ -95,7 +99,15 @@ impl Model {
     pub fn forward(&mut self, team: &Team, spans: &[Span]) -> Result<(), Error> {
         self.storage.check()?;
         let mut pass = Pass { team, products: &mut self.kernels, profile: &self.profile };
-        let Ok(()) = self.transformer.forward(&mut pass, &mut self.state, spans);
+        let widened = self.draft_head.as_ref().map(|head| head.widen(spans));
+        let Ok(()) = self.transformer.forward(
+            &mut pass,
+            &mut self.state,
+            widened.as_deref().unwrap_or(spans),
+        );
+        if let Some(head) = &mut self.draft_head {
+            head.note_states(spans, &mut self.state.x);
+        }
         self.storage.check()
     }
 

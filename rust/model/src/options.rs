@@ -94,11 +94,13 @@ impl Options<'_> {
         (self.seed_prompts)().into_iter().filter(is_usable).collect()
     }
 
-    /// An int8 key has one scale, so it suits only keys whose coordinates are alike in size.
+    /// An int8 key has one scale, so it suits only keys whose coordinates are alike in size. A RoPE
+    /// that magnifies the scores magnifies their rounding errors too.
     pub(crate) fn cache_type(&self, checkpoint: &Checkpoint) -> CacheType {
+        let magnifies = checkpoint.config().ropes.iter().any(|rope| rope.magnitude > 1.0);
         match self.kv {
             KvChoice::Auto if self.is_reference() => CacheType::F32,
-            KvChoice::Auto if checkpoint.has_uneven_keys() => CacheType::F16,
+            KvChoice::Auto if checkpoint.has_uneven_keys() || magnifies => CacheType::F16,
             KvChoice::Auto | KvChoice::Int8 => CacheType::Int8,
             KvChoice::F16 => CacheType::F16,
         }

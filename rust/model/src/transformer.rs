@@ -21,7 +21,9 @@ use crate::rows::Rows;
 pub struct Transformer<M> {
     pub config: Config,
     pub weights: Weights<M>,
-    math: Math,
+    pub math: Math,
+    /// The cache's number for the first layer. A draft head's layers follow its target's.
+    pub first_cached_layer: usize,
     attention: Attention,
     delta_net: DeltaNet,
     convolution: Convolution,
@@ -56,6 +58,7 @@ impl<M: Sync> Transformer<M> {
             config: config.clone(),
             weights,
             math: Math::new(config, isa, threads),
+            first_cached_layer: 0,
             attention: Attention::new(config, threads),
             delta_net: DeltaNet::new(threads),
             convolution: Convolution::default(),
@@ -74,10 +77,20 @@ impl<M: Sync> Transformer<M> {
     ) -> Result<(), P::Error> {
         let mut batch = Batch::new(spans.iter().copied());
         pass.profile.start(pass.team);
-        self.set_positions(pass.team, &batch);
         self.embed(pass, state, &batch)?;
+        self.run_layers(pass, state, &mut batch)
+    }
+
+    /// Takes `state.x` through the layers and the final norm.
+    pub fn run_layers<P: Products<M>>(
+        &mut self,
+        pass: &mut Pass<P>,
+        state: &mut State,
+        batch: &mut Batch,
+    ) -> Result<(), P::Error> {
+        self.set_positions(pass.team, batch);
         for index in 0..self.config.layers.len() {
-            self.layer(pass, state, &mut batch, index)?;
+            self.layer(pass, state, batch, index)?;
         }
         self.final_norm(pass, state);
         Ok(())
@@ -115,8 +128,10 @@ impl<M: Sync> Transformer<M> {
         batch: &mut Batch,
         index: usize,
     ) -> Result<(), P::Error> {
-        let Self { config, weights, math, attention, delta_net, convolution, experts, scratch } =
-            self;
+        let place = cache.layer(self.first_cached_layer + index);
+        let Self {
+            config, weights, math, attention, delta_net, convolution, experts, scratch, ..
+        } = self;
         let (layer, ops) = (&weights.layers[index], Ops { team, math, profile });
         // Once the last cache is written, a row that needs no logits affects nothing.
         let is_last = is_last_to_cache(config, index);
@@ -124,7 +139,7 @@ impl<M: Sync> Transformer<M> {
 
         let (output, sub_norm, post_norm) = match &layer.mixer {
             Mixer::Attention(weights) => {
-                let layer = &AttentionLayer { config, index, weights };
+                let layer = &AttentionLayer { config, index, weights, place };
                 attention.project(ops, *products, weights, x)?;
                 attention.store(ops, layer, batch, cache);
                 if is_last {

@@ -1,6 +1,6 @@
 //! Decides what becomes of each matrix.
 
-use citric_checkpoint::{Checkpoint, Form, Projection, Role, Tensor};
+use citric_checkpoint::{Checkpoint, DraftHeadKind, Form, Projection, Role, Tensor};
 use citric_formats::Format;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -34,6 +34,8 @@ pub struct Policy {
     has_sensitive_outputs: bool,
     /// The file is quantised, so any floats in it were left on purpose.
     is_quantized: bool,
+    /// Whether it is a draft head that never multiplies by the whole of a head of its own.
+    skips_head: bool,
 }
 
 impl Policy {
@@ -44,6 +46,9 @@ impl Policy {
             has_master_weights: checkpoint.has_master_weights(),
             has_sensitive_outputs: checkpoint.has_sensitive_outputs(),
             is_quantized: matrices.iter().any(|(_, tensor)| !tensor.encoding().is_float()),
+            skips_head: checkpoint.config().draft_head.is_some_and(|kind| {
+                !matches!(kind, DraftHeadKind::Assistant { clusters: None, .. })
+            }),
         }
     }
 
@@ -57,6 +62,7 @@ impl Policy {
             };
         match tensor.format() {
             _ if self.precision == Precision::F32 || role.is_router() => None,
+            _ if role == Role::Head && self.skips_head => None,
             Some(format) if narrow && format.max_code() > Format::Q4.max_code() => Some(Form::Q4_0),
             Some(_) => None,
             None => Some(if narrow { Form::Q4_0 } else { Form::Q8_0 }),
@@ -72,7 +78,7 @@ impl Policy {
     fn needs_8_bits(self, role: Role) -> bool {
         use Projection::*;
         match role {
-            Role::Head => true,
+            Role::Head | Role::DraftInput | Role::DraftOutput => true,
             Role::PerLayerInputs => self.has_sensitive_outputs,
             Role::Layer { projection, .. } => match projection {
                 Down | PerLayerOutput => self.has_sensitive_outputs,

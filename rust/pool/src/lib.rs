@@ -8,6 +8,7 @@ mod barrier;
 mod loom_tests;
 mod memory;
 pub mod platform;
+mod recording;
 mod split;
 mod sync;
 mod team;
@@ -16,6 +17,7 @@ use std::sync::Mutex;
 
 pub use memory::{HUGE_PAGE, HugeBuffer};
 pub use platform::{available_memory, default_threads};
+pub use recording::Phase;
 pub use split::{PerWorker, Tile};
 pub use team::Team;
 
@@ -35,6 +37,8 @@ pub enum PoolError {
 /// Worker threads, each pinned to a core of its own where there are enough.
 pub struct Pool {
     workers: rayon::ThreadPool,
+    /// Of each worker's core, relative to the others'.
+    speeds: Vec<usize>,
     /// Two broadcasts at once could each hold some workers and wait for the rest.
     running: Mutex<()>,
 }
@@ -46,18 +50,21 @@ impl Pool {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(PoolError::ThreadCount(threads));
         }
-        let cpus = platform::cpus_by_preference();
+        // With more workers than CPUs the system's scheduler balances better than we can.
+        let cpus = platform::choose_cpus(threads);
+        let speeds = cpus
+            .as_ref()
+            .map_or(vec![1; threads], |cpus| cpus.iter().map(|cpu| cpu.speed).collect());
         let workers = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
             .thread_name(|worker| format!("citric-{worker}"))
             .start_handler(move |worker| {
-                // With more workers than CPUs the system's scheduler balances better than we can.
-                if threads <= cpus.len() {
-                    platform::pin_to(cpus[worker]);
+                if let Some(cpus) = &cpus {
+                    platform::pin_to(cpus[worker].id);
                 }
             })
             .build()?;
-        Ok(Self { workers, running: Mutex::new(()) })
+        Ok(Self { workers, speeds, running: Mutex::new(()) })
     }
 
     pub fn threads(&self) -> usize {
@@ -69,7 +76,7 @@ impl Pool {
     /// A panic on any worker releases the rest and continues on the calling thread.
     pub fn run<R: Send>(&self, lead: impl FnOnce(&Team) -> R + Send) -> R {
         let _running = self.running.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        let queue = WorkQueue::new(self.threads());
+        let queue = WorkQueue::new(&self.speeds);
         let lead = Mutex::new(Some(lead));
         let mut results = self.workers.broadcast(|context| match context.index() {
             0 => {

@@ -31,7 +31,7 @@ fn explore(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
 
 /// As `Pool::run`, on loom's threads. It returns only if dismissal reaches every follower.
 fn run(threads: usize, lead: impl FnOnce(&Team)) {
-    let queue = Arc::new(WorkQueue::new(threads));
+    let queue = Arc::new(WorkQueue::new(&vec![1; threads]));
     let follow = |worker| {
         let queue = queue.clone();
         thread::spawn(move || queue.follow(worker))
@@ -82,6 +82,17 @@ fn a_worker_that_is_late_for_one_phase_runs_the_job_of_the_next() {
             let cells = <[Cell; 3]>::default();
             add_to_each(team, &cells[..2], 1);
             add_to_each(team, &cells, 10);
+        });
+    });
+}
+
+#[test]
+fn every_worker_takes_its_turn() {
+    explore(2, || {
+        run(2, |team| {
+            let cells = <[Cell; 2]>::default();
+            team.on_each_worker(|worker| cells[worker].0.set(cells[worker].0.get() + 1));
+            assert!(cells.iter().all(|cell| cell.0.get() == 1));
         });
     });
 }

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use memmap2::MmapMut;
 
-use crate::{Team, platform};
+use crate::{PerWorker, Team, platform};
 
 pub const HUGE_PAGE: usize = 2 << 20;
 
@@ -25,9 +25,16 @@ impl HugeBuffer {
 
     /// A buffer whose pages the team has touched, each once. Two workers that fault on the same
     /// huge page would both clear it.
-    pub fn resident(len: usize, team: &Team) -> io::Result<Self> {
-        let mut buffer = Self::new(len)?;
-        team.for_each_chunk(&mut buffer, HUGE_PAGE, |_, page, _| page[0] = 0);
+    ///
+    /// A page comes from the memory node of whoever touches it first: the worker `reader(offset)`,
+    /// for an offset within the page.
+    pub fn resident(len: usize, team: &Team, reader: impl Fn(usize) -> usize) -> io::Result<Self> {
+        let (mut buffer, pages) = (Self::new(len)?, PerWorker::new(team.threads(), Vec::new));
+        for (index, page) in buffer.chunks_mut(HUGE_PAGE).enumerate() {
+            pages.get(reader(index * HUGE_PAGE + page.len() / 2)).push(page);
+        }
+        team.on_each_worker(|worker| pages.get(worker).iter_mut().for_each(|page| page[0] = 0));
+        drop(pages);
         Ok(buffer)
     }
 

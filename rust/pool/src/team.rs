@@ -3,13 +3,17 @@
 //! Each worker starts on a contiguous share, so that it reads memory as one stream, and then takes
 //! items from the far end of the others' shares. A phase ends when its items are done, not when
 //! every worker has shown up, so a slow or descheduled core holds up one item at most.
+//!
+//! Only the leader looks at every share. The others look at a few, or each phase would end in as
+//! many cache misses as there are pairs of workers.
 
 use std::any::Any;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
 use crate::barrier::Barrier;
+use crate::recording::{Phase, Recorder};
 use crate::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
 use crate::sync::{Mutex, Padded};
 
@@ -41,6 +45,8 @@ pub struct WorkQueue {
     /// Points to the current phase's [`Job`], on the leader's stack.
     job: Padded<AtomicPtr<()>>,
     shares: Vec<Padded<Share>>,
+    /// For each worker, the speeds of those before it added up, and then the total.
+    speed_sums: Vec<usize>,
     phases_posted: Barrier,
     /// Counts the items of all phases so far.
     items_done: Barrier,
@@ -51,10 +57,12 @@ pub struct WorkQueue {
 }
 
 impl WorkQueue {
-    pub fn new(threads: usize) -> Self {
+    /// For workers whose cores have these relative speeds.
+    pub fn new(speeds: &[usize]) -> Self {
         Self {
             job: Padded::default(),
-            shares: (0..threads).map(|_| Padded::default()).collect(),
+            shares: speeds.iter().map(|_| Padded::default()).collect(),
+            speed_sums: (0..=speeds.len()).map(|worker| speeds[..worker].iter().sum()).collect(),
             phases_posted: Barrier::default(),
             items_done: Barrier::default(),
             dismissed: AtomicBool::new(false),
@@ -74,24 +82,37 @@ impl WorkQueue {
         }
     }
 
-    /// Runs items until none is left to claim: first the worker's own, then the others'.
+    /// Runs the worker's own items, and then those of the workers 1, 2, 4 and so on places further.
+    /// The leader leaves none unclaimed.
     fn work(&self, worker: usize) {
+        let (threads, mut distance) = (self.shares.len(), 0);
+        while distance < threads {
+            self.drain((worker + distance) % threads, worker);
+            distance += if worker == 0 { 1 } else { distance.max(1) };
+        }
+    }
+
+    /// Runs items of a share until it is empty, and reports them before looking elsewhere.
+    fn drain(&self, owner: usize, worker: usize) {
         let mut done = 0;
-        for owner in (worker..self.shares.len()).chain(0..worker) {
-            while let Some(item) = self.shares[owner].0.claim(owner == worker) {
-                // SAFETY: the job is posted before its shares are assigned, and the leader keeps it
-                // alive until every claimed item is reported below. Reading it only after a claim
-                // means that a worker that is late for one phase gets the right job for the next.
-                let job = unsafe { *self.job.0.load(Relaxed).cast::<Job>() };
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(item, worker))) {
-                    self.panic.lock().expect("nothing panics under this lock").replace(panic);
-                }
-                done += 1;
+        while let Some(item) = self.shares[owner].0.claim(owner == worker) {
+            // SAFETY: the job is posted before its shares are assigned, and the leader keeps it
+            // alive until every claimed item is reported below. Reading it only after a claim
+            // means that a worker that is late for one phase gets the right job for the next.
+            let job = unsafe { *self.job.0.load(Relaxed).cast::<Job>() };
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(item, worker))) {
+                self.panic.lock().expect("nothing panics under this lock").replace(panic);
             }
+            done += 1;
         }
         if done > 0 {
             self.items_done.arrive(done);
         }
+    }
+
+    /// The first of a worker's share of `items`. Shares are in proportion to speed.
+    fn edge(&self, worker: usize, items: usize) -> usize {
+        (items * self.speed_sums[worker]).div_ceil(self.speed_sums[self.shares.len()])
     }
 }
 
@@ -103,11 +124,18 @@ pub struct Team<'a> {
     items_posted: Cell<usize>,
     /// `Some` while the waits are being timed.
     waited: Cell<Option<Duration>>,
+    /// `Some` while the leader runs and times all items itself.
+    recorder: RefCell<Option<Recorder>>,
 }
 
 impl<'a> Team<'a> {
     pub(crate) fn new(queue: &'a WorkQueue) -> Self {
-        Self { queue, items_posted: Cell::new(0), waited: Cell::new(None) }
+        Self {
+            queue,
+            items_posted: Cell::new(0),
+            waited: Cell::new(None),
+            recorder: RefCell::new(None),
+        }
     }
 
     pub fn threads(&self) -> usize {
@@ -118,16 +146,41 @@ impl<'a> Team<'a> {
     pub fn for_each(&self, items: usize, job: impl Fn(usize, usize) + Sync) {
         if items <= 1 || self.threads() == 1 {
             (0..items).for_each(|item| job(item, 0));
+        } else if let Some(recorder) = &mut *self.recorder.borrow_mut() {
+            recorder.run(items, &|item| job(item, 0));
         } else {
-            self.post(items, &job);
+            self.post(|worker| self.queue.edge(worker, items), &job);
         }
     }
 
-    fn post(&self, items: usize, job: Job) {
+    /// Calls `job(worker)` on every worker, however long one takes to show up.
+    pub fn on_each_worker(&self, job: impl Fn(usize) + Sync) {
+        let (met, threads) = (Barrier::default(), self.threads());
+        self.post(|worker| worker, &|_, worker| {
+            // Nobody can take a second item before all have their first.
+            met.arrive(1);
+            met.wait(threads);
+            job(worker);
+        });
+    }
+
+    /// The worker in whose share an item lies.
+    pub fn owner(&self, item: usize, items: usize) -> usize {
+        (1..self.threads()).take_while(|&worker| self.queue.edge(worker, items) <= item).count()
+    }
+
+    /// Runs `work` with the leader doing all items, and returns how long each took.
+    pub fn record(&self, work: impl FnOnce()) -> Vec<Phase> {
+        self.recorder.replace(Some(Recorder::start()));
+        work();
+        self.recorder.take().map(Recorder::finish).unwrap_or_default()
+    }
+
+    /// Each worker's share starts at its `edge`, and ends at the next one's.
+    fn post(&self, edge: impl Fn(usize) -> usize, job: Job) {
+        let (queue, items) = (self.queue, edge(self.threads()));
         assert!(u32::try_from(items).is_ok(), "a phase has too many items");
-        let (queue, threads) = (self.queue, self.threads());
         queue.job.0.store((&raw const job).cast_mut().cast(), Relaxed);
-        let edge = |worker: usize| (items * worker).div_ceil(threads);
         for (worker, share) in queue.shares.iter().enumerate() {
             share.0.assign(edge(worker), edge(worker + 1));
         }

@@ -2,7 +2,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Barrier;
 use std::time::Duration;
 
-use citric_pool::{HugeBuffer, Pool, PoolError};
+use citric_pool::{HugeBuffer, PerWorker, Pool, PoolError};
 
 #[test]
 fn every_item_runs_once_even_with_more_threads_than_cores() {
@@ -46,6 +46,30 @@ fn sleeping_workers_wake_for_a_phase_and_wake_the_leader() {
     });
     workers.sort();
     assert_eq!(workers, [0, 1, 2, 3]);
+}
+
+#[test]
+fn every_worker_takes_one_turn() {
+    for threads in [1, 2, 7] {
+        let turns = PerWorker::new(threads, || 0);
+        Pool::new(Some(threads)).unwrap().run(|team| {
+            (0..20).for_each(|_| team.on_each_worker(|worker| *turns.get(worker) += 1));
+        });
+        assert!((0..threads).all(|worker| *turns.get(worker) == 20));
+    }
+}
+
+#[test]
+fn a_recording_has_each_item_and_the_work_between_phases() {
+    let pause = Duration::from_millis(5);
+    let phases = Pool::new(Some(3)).unwrap().run(|team| {
+        team.record(|| {
+            team.for_each(4, |item, _| std::thread::sleep(pause * u32::from(item == 2)));
+            team.for_each(1, |_, _| std::thread::sleep(pause));
+        })
+    });
+    assert_eq!(Vec::from_iter(phases.iter().map(|phase| phase.items.len())), [4, 0]);
+    assert!(phases[0].items[2] >= pause && phases[1].serial >= pause);
 }
 
 #[test]

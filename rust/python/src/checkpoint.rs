@@ -1,11 +1,12 @@
 //! A model's files, before they are loaded.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use citric_checkpoint::END_TOKENS;
 use citric_model::{Model, check_matrices};
-use citric_pool::Pool;
+use citric_pool::{Pool, Team};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pythonize::pythonize;
@@ -27,6 +28,34 @@ impl Checkpoint {
         py.detach(open).map(Self).map_err(model_error)
     }
 
+    #[staticmethod]
+    fn open_draft(py: Python, path: PathBuf) -> PyResult<Self> {
+        py.detach(|| citric_checkpoint::Checkpoint::open_draft(&path))
+            .map(Self)
+            .map_err(model_error)
+    }
+
+    fn multi_token_head(&self, py: Python) -> PyResult<Option<Self>> {
+        Ok(py.detach(|| self.0.multi_token_head()).map_err(model_error)?.map(Self))
+    }
+
+    fn trace_draft(
+        &self,
+        py: Python,
+        head: &Self,
+        tokens: Vec<u32>,
+        draft: Vec<u32>,
+    ) -> PyResult<Vec<f32>> {
+        let options = layout("f32", "auto", "auto", None)?;
+        let trace = |team: &Team| {
+            let progress = |_: &str, _, _| ControlFlow::Continue(());
+            let mut model = Model::load(&self.0, &options, team, &progress)?;
+            model.add_draft_head(&head.0, &options, team, &progress)?;
+            model.trace_draft(team, &tokens, &draft)
+        };
+        py.detach(|| Ok(Pool::new(None)?.run(trace)?)).map_err(raise)
+    }
+
     #[classattr]
     const END_TOKENS: [&'static str; END_TOKENS.len()] = END_TOKENS;
 
@@ -42,6 +71,7 @@ impl Checkpoint {
         facts.set_item("context", config.context)?;
         facts.set_item("bos_token", config.bos_token)?;
         facts.set_item("has_experts", config.layers.iter().any(|layer| layer.experts.is_some()))?;
+        facts.set_item("is_draft_head", config.draft_head.is_some())?;
         facts.set_item("needs_bos", config.needs_bos)?;
         facts.set_item("stop_tokens", &config.stop_tokens)?;
         Ok(facts)

@@ -1,9 +1,11 @@
 //! A loaded model.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use citric_engine::Settings;
 use citric_model::{Info, Options};
+use citric_pool::Phase;
 use numpy::{IntoPyArray, PyArray1, PyArray2, PyArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -18,6 +20,9 @@ use crate::params;
 use crate::relay::Callbacks;
 use crate::request::{Request, Scoring};
 use crate::waiting::answer;
+
+/// Of the serial work before a phase, and of each of its items.
+type PhaseSeconds = (f64, Vec<f64>);
 
 #[pyclass(frozen, module = "citric_rs._core")]
 pub struct Engine {
@@ -162,6 +167,18 @@ impl Engine {
     fn take_profile(&self, py: Python) -> PyResult<Vec<(&'static str, f64)>> {
         let phases = answer(py, self.engine.take_profile())?.into_iter();
         Ok(phases.map(|(phase, time)| (phase, time.as_secs_f64())).collect())
+    }
+
+    fn start_recording(&self) -> PyResult<()> {
+        self.engine.start_recording().map_err(raise)
+    }
+
+    fn finish_recording(&self, py: Python) -> PyResult<Vec<Vec<PhaseSeconds>>> {
+        let seconds = |Phase { serial, items }: &Phase| {
+            (serial.as_secs_f64(), items.iter().map(Duration::as_secs_f64).collect())
+        };
+        let steps = answer(py, self.engine.finish_recording())?;
+        Ok(steps.iter().map(|phases| phases.iter().map(seconds).collect()).collect())
     }
 
     fn clear_cache(&self, py: Python) -> PyResult<()> {

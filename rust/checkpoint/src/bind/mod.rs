@@ -1,6 +1,7 @@
 //! Gives each of a file's tensors its place in the transformer, and checks its shape.
 
 mod binder;
+mod bridge;
 mod convolution;
 mod delta_net;
 mod experts;
@@ -62,6 +63,7 @@ impl Binder<'_> {
         });
         let per_layer = per_layer.transpose()?;
         let final_norm = self.norm(&name(names.final_norm), hidden)?;
+        let bridge = config.draft_head.map(|kind| self.bridge(kind)).transpose()?;
         let layers =
             config.layers.iter().enumerate().map(|(index, layer)| {
                 self.layer(&format!("{prefix}{}.{index}.", names.layers), layer)
@@ -71,6 +73,7 @@ impl Binder<'_> {
             head,
             final_norm,
             per_layer,
+            bridge,
             layers: layers.collect::<Result<_>>()?,
         })
     }

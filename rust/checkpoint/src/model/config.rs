@@ -40,6 +40,27 @@ pub struct Config {
     pub stop_tokens: Vec<u32>,
     /// Tokens that must never be sampled.
     pub suppressed_tokens: Vec<u32>,
+    /// Set if these layers are no model of their own, but draft from another's final states.
+    pub draft_head: Option<DraftHeadKind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum DraftHeadKind {
+    /// A further layer of its target, with keys and values of its own and the target's head.
+    MultiToken,
+    /// Layers that read their target's keys and values, and have a head of their own.
+    Assistant {
+        /// The target's hidden size.
+        target_size: usize,
+        clusters: Option<ClustersConfig>,
+    },
+}
+
+/// A head that scores only the tokens of its best few clusters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct ClustersConfig {
+    pub count: usize,
+    pub used: usize,
 }
 
 impl Config {

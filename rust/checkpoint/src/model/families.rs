@@ -78,6 +78,9 @@ const GEMMA3: Family = Family {
     ..LLAMA
 };
 
+/// The architecture of Gemma 4's assistant, whose layers are that family's.
+pub const GGUF_ASSISTANT: &str = "gemma4-assistant";
+
 const GEMMA4: Family = Family {
     name: "gemma4",
     features: Features {
@@ -465,6 +468,7 @@ impl Family {
     }
 
     pub fn of_architecture(name: &str) -> Result<&'static Self> {
+        let name = if name == GGUF_ASSISTANT { "gemma4" } else { name };
         Self::find(name, |family| family.gguf.architectures.contains(&name))
     }
 

@@ -149,6 +149,7 @@ impl Family {
             needs_bos: self.needs_bos,
             stop_tokens: Vec::new(),
             suppressed_tokens: Vec::new(),
+            draft_head: None,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What a model is, whichever kind of file it came in.
 
 pub mod config;
-mod families;
+pub mod families;
 pub mod family;
 pub mod layout;
 pub mod names;

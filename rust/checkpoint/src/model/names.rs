@@ -9,6 +9,7 @@ pub struct Names {
     pub per_layer_table: &'static str,
     pub per_layer_input_projection: &'static str,
     pub per_layer_input_norm: &'static str,
+    pub bridge: BridgeNames,
     pub layers: &'static str,
     pub attention_norm: &'static str,
     /// The next three in one, if the file fuses them.
@@ -38,6 +39,17 @@ pub struct Names {
     pub per_layer_norm: &'static str,
     /// In full.
     pub scalar: &'static str,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct BridgeNames {
+    /// A multi-token head's.
+    pub embedding_norm: &'static str,
+    pub state_norm: &'static str,
+    pub input: &'static str,
+    /// An assistant's, which take no prefix.
+    pub assistant_input: &'static str,
+    pub assistant_output: &'static str,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -103,6 +115,13 @@ impl Names {
         per_layer_table: "embed_tokens_per_layer",
         per_layer_input_projection: "per_layer_model_projection",
         per_layer_input_norm: "per_layer_projection_norm",
+        bridge: BridgeNames {
+            embedding_norm: "pre_fc_norm_embedding",
+            state_norm: "pre_fc_norm_hidden",
+            input: "fc",
+            assistant_input: "pre_projection",
+            assistant_output: "post_projection",
+        },
         layers: "layers",
         attention_norm: "input_layernorm",
         qkv: "self_attn.qkv_proj",
@@ -186,6 +205,13 @@ impl Names {
         per_layer_table: "per_layer_token_embd",
         per_layer_input_projection: "per_layer_model_proj",
         per_layer_input_norm: "per_layer_proj_norm",
+        bridge: BridgeNames {
+            embedding_norm: "blk.0.nextn.enorm",
+            state_norm: "blk.0.nextn.hnorm",
+            input: "blk.0.nextn.eh_proj",
+            assistant_input: "nextn.pre_projection",
+            assistant_output: "nextn.post_projection",
+        },
         layers: "blk",
         attention_norm: "attn_norm",
         qkv: "attn_qkv",

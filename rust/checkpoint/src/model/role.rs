@@ -8,6 +8,9 @@ pub enum Role {
     Head,
     /// Projects a token's embedding to the input that each layer gets of its own.
     PerLayerInputs,
+    /// Into a draft head's layers, and back out of them.
+    DraftInput,
+    DraftOutput,
     Layer {
         index: usize,
         projection: Projection,
@@ -46,14 +49,14 @@ impl Role {
     pub fn layer(self) -> Option<usize> {
         match self {
             Self::Layer { index, .. } => Some(index),
-            Self::Head | Self::PerLayerInputs => None,
+            _ => None,
         }
     }
 
     pub fn projection(self) -> Option<Projection> {
         match self {
             Self::Layer { projection, .. } => Some(projection),
-            Self::Head | Self::PerLayerInputs => None,
+            _ => None,
         }
     }
 
@@ -89,6 +92,8 @@ impl fmt::Display for Role {
         match self {
             Self::Head => f.write_str("head"),
             Self::PerLayerInputs => f.write_str("per_layer.projection"),
+            Self::DraftInput => f.write_str("draft.input"),
+            Self::DraftOutput => f.write_str("draft.output"),
             Self::Layer { index, projection } => write!(f, "layers.{index}.{projection}"),
         }
     }

@@ -19,6 +19,16 @@ impl<M> Weights<M> {
             Ok(PerLayerInputs { table, projection, norm })
         });
         let per_layer = per_layer.transpose()?;
+        let bridge = self.bridge.map(|bridge| {
+            Ok(Bridge {
+                embedding_norm: bridge.embedding_norm,
+                state_norm: bridge.state_norm,
+                input: convert(Role::DraftInput, bridge.input)?,
+                output: bridge.output.map(|it| convert(Role::DraftOutput, it)).transpose()?,
+                clusters: bridge.clusters,
+            })
+        });
+        let bridge = bridge.transpose()?;
         let layers = self.layers.into_iter().enumerate().map(|(index, layer)| {
             layer.try_map(&mut |projection, linear| {
                 convert(Role::Layer { index, projection }, linear)
@@ -29,6 +39,7 @@ impl<M> Weights<M> {
             head: self.head,
             final_norm: self.final_norm,
             per_layer,
+            bridge,
             layers: layers.collect::<Result<_, _>>()?,
         })
     }

@@ -13,6 +13,30 @@ pub struct Weights<M> {
     pub final_norm: Norm,
     pub per_layer: Option<PerLayerInputs<M>>,
     pub layers: Vec<Layer<M>>,
+    pub bridge: Option<Bridge<M>>,
+}
+
+/// What joins a draft head's layers to the model that it drafts for.
+#[derive(Clone, Debug)]
+pub struct Bridge<M> {
+    /// On a token's embedding, and on the state that chose the token.
+    pub embedding_norm: Option<Norm>,
+    pub state_norm: Option<Norm>,
+    /// From those two, side by side, to the residual stream.
+    pub input: Linear<M>,
+    /// From the normed result back to the target's width, if the widths differ.
+    pub output: Option<Linear<M>>,
+    pub clusters: Option<Clusters>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Clusters {
+    /// `[clusters, hidden]`
+    pub centroids: Vec<f32>,
+    /// `[clusters, vocab / clusters]`
+    pub tokens: Vec<u32>,
+    /// How many clusters are scored.
+    pub used: usize,
 }
 
 /// What makes the embedding that each layer gets of its own.

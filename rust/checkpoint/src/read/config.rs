@@ -38,6 +38,11 @@ pub fn all_but_every(period: usize, layers: usize) -> Vec<bool> {
 
 /// Lets each of the last `shared` layers read the cache of the last earlier layer of its kind.
 pub fn share_caches(config: &mut Config, key: &str, shared: usize) -> Result<()> {
+    if config.draft_head.is_some() {
+        // Which of its target's layers each reads is settled when the two meet.
+        config.layers.iter_mut().for_each(|layer| layer.kv_source = Some(0));
+        return Ok(());
+    }
     let first = config.layers.len().saturating_sub(shared);
     let (owners, readers) = config.layers.split_at_mut(first);
     for reader in readers {

@@ -7,6 +7,7 @@ pub mod fields;
 mod fused;
 pub mod gguf;
 pub mod hf;
+pub mod multi_token;
 pub mod safetensors;
 pub mod source;
 pub mod support;

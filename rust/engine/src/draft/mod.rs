@@ -6,6 +6,6 @@ mod lookup;
 mod model;
 
 pub(crate) use cost::CostModel;
-pub(crate) use drafter::{Drafter, Stream, Verified, Wanted};
+pub(crate) use drafter::{Advance, Drafter, Stream, Verified, Wanted};
 pub(crate) use lookup::LookupDrafter;
-pub(crate) use model::{ModelDrafter, Runner};
+pub(crate) use model::{DRAFT_SHORTLIST, HeadRunner, ModelDrafter, ModelRunner};

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
-use crate::backend::{MAX_PENDING, Shape};
+use crate::backend::{MAX_PENDING, PageId, Shape};
 use crate::channel::request::{self, Reply};
 use crate::draft::{Drafter, Stream, Verified, Wanted};
 use crate::grammar::Constraint;
@@ -77,6 +77,7 @@ impl Generation {
         &'a self,
         ticket: u64,
         tokens: &'a mut Vec<u32>,
+        pages: &'a [Vec<Option<PageId>>],
         min_chance: f32,
     ) -> Option<Wanted<'a>> {
         let (length, min_chance) = match self.params.speculate {
@@ -90,6 +91,7 @@ impl Generation {
         (max_len > 0).then_some(Wanted {
             stream,
             tokens,
+            pages,
             params,
             penalties,
             remaining,

@@ -1,14 +1,15 @@
 //! One step: plan, draft, run the model, choose tokens, record.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use citric_pool::Team;
+use citric_pool::{Phase, Team};
 
 use super::evaluation::Chunk;
 use super::scheduler::Scheduler;
 use super::sequence::{Job, Sequence};
 use crate::backend::{Backend, Shape, Span};
-use crate::draft::{CostModel, Drafter};
+use crate::draft::{Advance, CostModel, Drafter};
 use crate::head::{self, Row};
 use crate::{Error, Speculate};
 
@@ -25,6 +26,8 @@ pub(crate) struct Stepper {
     latest: Duration,
     /// Time spent in steps, while profiling.
     profiled: Option<Duration>,
+    /// The phases of each step, while they are being recorded.
+    pub recorded: Option<Vec<Vec<Phase>>>,
 }
 
 impl Stepper {
@@ -38,10 +41,17 @@ impl Stepper {
             drafter,
             latest: Duration::ZERO,
             profiled: None,
+            recorded: None,
         }
     }
 
     pub fn step(&mut self, team: &Team) {
+        let Some(mut steps) = self.recorded.take() else { return self.run_step(team) };
+        steps.push(team.record(|| self.run_step(team)));
+        self.recorded = Some(steps);
+    }
+
+    fn run_step(&mut self, team: &Team) {
         self.retire();
         self.prepare_exact_head(team);
         let began = Instant::now();
@@ -62,11 +72,14 @@ impl Stepper {
         let (streams, rows) = (batch.len(), batch.iter().map(|sequence| sequence.rows).sum());
 
         let spans: Vec<Span> = batch.iter().map(|sequence| sequence.span()).collect();
+        let ranges =
+            Vec::from_iter(spans.iter().map(|it| it.position..it.position + it.tokens.len()));
         if let Err(error) = self.backend.forward(team, &spans) {
             return self.abort(&error);
         }
         constrain(team, &mut batch);
-        read_outputs(&mut *self.backend, team, &self.shape, &mut *self.drafter, batch);
+        read_outputs(&mut *self.backend, team, &self.shape, &mut *self.drafter, &mut batch);
+        self.drafter.follow(&mut *self.backend, team, &advances(&batch, ranges));
         self.scheduler.commit(&mut *self.backend);
 
         let elapsed = began.elapsed();
@@ -133,14 +146,19 @@ impl Stepper {
         let (mut indices, mut wanted) = (Vec::new(), Vec::new());
         for (index, sequence) in running.iter_mut().enumerate().filter(|(_, s)| is_stream(s)) {
             if let Job::Generate(generation) = &sequence.job
-                && let Some(draft) =
-                    generation.wanted_draft(sequence.ticket, &mut sequence.tokens, floor)
+                && let Some(draft) = generation.wanted_draft(
+                    sequence.ticket,
+                    &mut sequence.tokens,
+                    sequence.table.pages(),
+                    floor,
+                )
             {
                 indices.push(index);
                 wanted.push(draft);
             }
         }
-        let drafts = self.drafter.propose(team, &mut wanted, self.costs.seconds(streams));
+        let seconds = self.costs.seconds(streams);
+        let drafts = self.drafter.propose(&mut *self.backend, team, &mut wanted, seconds);
 
         // The chance of each automatically drafted token, and the index of its sequence.
         let mut bids = Vec::new();
@@ -168,6 +186,25 @@ impl Stepper {
     }
 }
 
+/// What stands of a step, in which each sequence of `batch` had one of the `ranges` of positions.
+fn advances<'a>(batch: &'a [&mut Sequence], ranges: Vec<Range<usize>>) -> Vec<Advance<'a>> {
+    let (mut advances, mut row) = (Vec::new(), 0);
+    for (sequence, range) in batch.iter().zip(ranges) {
+        let end = range.end.min(sequence.computed).min(sequence.tokens.len() - 1);
+        if end > range.start {
+            advances.push(Advance {
+                ticket: sequence.ticket,
+                pages: sequence.table.pages(),
+                row,
+                position: range.start,
+                next_tokens: &sequence.tokens[range.start + 1..=end],
+            });
+        }
+        row += range.len();
+    }
+    advances
+}
+
 /// Works out which tokens each constrained row may choose.
 fn constrain(team: &Team, batch: &mut [&mut Sequence]) {
     let mut work = Vec::new();
@@ -187,11 +224,11 @@ fn read_outputs(
     team: &Team,
     shape: &Shape,
     drafter: &mut dyn Drafter,
-    batch: Vec<&mut Sequence>,
+    batch: &mut [&mut Sequence],
 ) {
     // All the rows go through the head together, since its weights are read once for all.
     let (mut rows, mut first) = (Vec::new(), 0);
-    for sequence in &batch {
+    for sequence in &*batch {
         if let Job::Generate(generation) = &sequence.job {
             let known = sequence.tokens.len() - sequence.drafted;
             rows.extend((0..sequence.outputs()).map(|row| Row {

@@ -191,6 +191,7 @@ impl Backend for Fake {
         Shape {
             vocab_size: VOCAB,
             context: CONTEXT,
+            draft_head: None,
             cache_groups: self.windows.iter().map(group).collect(),
             state_bytes: self.state_bytes,
             bytes_per_token: 1,

@@ -101,7 +101,9 @@ impl ExactHead {
 
     pub fn lay_out(&mut self, team: &Team) -> Result<(), Error> {
         if !self.is_laid_out() {
-            let mut bytes = HugeBuffer::resident(self.bytes(), team)?;
+            let mut bytes = HugeBuffer::resident(self.bytes(), team, |at| {
+                matrix::reader(self.layout, at, team)
+            })?;
             matrix::pack(&self.tensor, self.layout, &mut bytes, team)?;
             self.use_laid_out(Storage::anonymous(bytes));
         }

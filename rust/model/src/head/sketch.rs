@@ -14,6 +14,7 @@ use super::stored::Stored;
 use super::{Candidate, ExactHead};
 use crate::Error;
 use crate::linear::Workspace;
+use crate::linear::matrix;
 use crate::rows::Rows;
 
 /// Rows that a worker scans at a time. They stay in the cache for all queries.
@@ -93,7 +94,8 @@ impl<B: Deref<Target = [u8]> + Sync> SketchHead<B> {
         let header = |token: usize| Header::of(&stored[token.min(vocab - 1) * record_bytes..]);
 
         let layout = Layout::new(exact.isa, Some(Format::Q8), padded, DIRECTIONS);
-        let mut coefficients = HugeBuffer::resident(layout.bytes(), team)?;
+        let mut coefficients =
+            HugeBuffer::resident(layout.bytes(), team, |at| matrix::reader(layout, at, team))?;
         let rows = PerWorker::new(team.threads(), || CodedRow::new(Format::Q8, DIRECTIONS));
         team.for_each_chunk(&mut coefficients, layout.panel_bytes(), |index, panel, worker| {
             let row = &mut *rows.get(worker);
@@ -110,7 +112,9 @@ impl<B: Deref<Target = [u8]> + Sync> SketchHead<B> {
                 *variances = Variances::new(header(token));
             }
         });
-        let mut signs = HugeBuffer::resident(parts.sign_bytes(), team)?;
+        let mut signs = HugeBuffer::resident(parts.sign_bytes(), team, |at| {
+            team.owner(at, parts.sign_bytes())
+        })?;
         team.for_each_chunk(&mut signs, 1 << 20, |index, part, _| {
             part.copy_from_slice(&parts.signs(&stored)[index << 20..][..part.len()]);
         });

@@ -13,7 +13,7 @@ use super::router::sigmoid;
 use super::spreading::Spreading;
 use super::tiles::{self, Tile};
 use crate::batch::{Batch, PageWrite};
-use crate::cache::Cache;
+use crate::cache::{Cache, LayerCache};
 use crate::linear::{Input, Products};
 use crate::ops::Ops;
 use crate::rows::Rows;
@@ -42,6 +42,7 @@ pub struct AttentionLayer<'a, M> {
     pub config: &'a Config,
     pub index: usize,
     pub weights: &'a Weights<M>,
+    pub place: LayerCache,
 }
 
 /// One item of [`Attention::store`]: a KV head's part of a [`PageWrite`].
@@ -101,13 +102,13 @@ impl Attention {
     pub fn store<M>(
         &self,
         ops @ Ops { team, math, .. }: Ops,
-        &AttentionLayer { config, index, weights }: &AttentionLayer<M>,
+        &AttentionLayer { config, index, weights, place }: &AttentionLayer<M>,
         batch: &Batch,
         cache: &mut Cache,
     ) {
         let Some(KeyValue { key_norm, value, .. }) = &weights.key_value else { return };
         let layer @ LayerConfig { kv_heads, head_dim, rope, .. } = config.layers[index];
-        let (place, layout) = (cache.layer(index), cache.head_layout(head_dim));
+        let layout = cache.head_layout(head_dim);
         let [queries, keys, _] = layer.attention_rows(config.attention_gate);
         let keys_at = queries.next_multiple_of(STRIP);
         let values_at = keys_at + value.as_ref().map_or(0, |_| keys.next_multiple_of(STRIP));
@@ -143,12 +144,12 @@ impl Attention {
     pub fn attend<M>(
         &mut self,
         ops @ Ops { team, math, .. }: Ops,
-        own @ &AttentionLayer { config, index, weights }: &AttentionLayer<M>,
+        own @ &AttentionLayer { config, index, weights, place }: &AttentionLayer<M>,
         batch: &Batch,
         cache: &Cache,
         out: &mut Rows,
     ) {
-        let (layer, place) = (&config.layers[index], cache.layer(index));
+        let layer = &config.layers[index];
         let &LayerConfig { kv_heads, head_dim, rope, window, .. } = layer;
         let (group, query_norm) = (layer.heads / kv_heads, weights.query_norm.as_ref());
         let layout = cache.head_layout(head_dim);
@@ -200,7 +201,7 @@ impl Attention {
         team: &Team,
         tiles: &[Tile],
         layout: HeadLayout,
-        &AttentionLayer { config, index, weights }: &AttentionLayer<M>,
+        &AttentionLayer { config, index, weights, .. }: &AttentionLayer<M>,
         out: &mut Rows,
     ) {
         let LayerConfig { heads, kv_heads, .. } = config.layers[index];

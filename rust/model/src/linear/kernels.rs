@@ -143,6 +143,7 @@ impl Phases {
             Some(Router) => ("routing", "routing"),
             Some(Gate | Up | ExpertGate(_) | ExpertUp(_)) => ("norm before the MLP", "gate and up"),
             Some(Down | ExpertDown(_)) => ("rounding in the MLP", "down"),
+            None if role != Role::PerLayerInputs => ("draft head", "draft head"),
             Some(PerLayerGate | PerLayerOutput) | None => ("per-layer inputs", "per-layer inputs"),
         };
         Self { rounding, product }

@@ -24,6 +24,16 @@ pub fn layout_of(tensor: &Tensor, options: &Options) -> Result<Layout, Error> {
     Ok(citric_pack::layout(tensor, format, options.isa)?)
 }
 
+/// The strip that a byte of a laid-out matrix belongs to.
+pub fn strip_at(layout: Layout, offset: usize) -> usize {
+    offset % layout.plane_bytes() / layout.panel_bytes()
+}
+
+/// The worker whose share has that strip, if the matrix has a phase to itself.
+pub fn reader(layout: Layout, offset: usize, team: &Team) -> usize {
+    team.owner(strip_at(layout, offset), layout.strips())
+}
+
 /// Writes `tensor` to `bytes` in `layout`.
 pub fn pack(tensor: &Tensor, layout: Layout, bytes: &mut [u8], team: &Team) -> Result<(), Error> {
     let packer = Packer::new(tensor, layout, team);

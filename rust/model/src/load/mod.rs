@@ -1,7 +1,7 @@
 //! From a checkpoint to a model that is ready to run: pack the weights, lay them out, choose a head.
 
 mod calibration;
-mod placement;
+pub mod placement;
 mod weights;
 
 use citric_checkpoint::Checkpoint;
@@ -46,6 +46,7 @@ impl Model {
             state: State::new(Cache::new(config, options.isa, options.cache_type(checkpoint))),
             exact,
             sketch: None,
+            draft_head: None,
             info: preview,
             profile: Profile::default(),
         };

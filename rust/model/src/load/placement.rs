@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ops::Range;
 
-use citric_checkpoint::{Checkpoint, Tensor, Weights};
+use citric_checkpoint::{Checkpoint, Projection, Role, Tensor, Weights};
 use citric_kernels::matrix::Layout;
 use citric_pack::{BlobWriter, CacheFile, Claim, Lookup, Progress, report};
 use citric_pool::{HugeBuffer, Team, available_memory, platform};
@@ -109,6 +109,8 @@ pub struct LaidOut {
 #[derive(Default)]
 struct Plan {
     matrices: Vec<(Tensor, Layout, Range<usize>)>,
+    /// For each, the matrices whose strips are shared out in one phase with its own.
+    products: Vec<Range<usize>>,
     bytes: usize,
 }
 
@@ -126,14 +128,15 @@ pub fn lay_out(
         let layout = matrix::layout_of(&tensor, options)?;
         let form = InputForm::new(layout.format(), tensor.input_map(), options.rounding(config));
         unread += (1.0 - config.share_of_tokens(role)) * layout.bytes() as f64;
-        Ok::<_, Error>((layout, form, plan.add(tensor, layout)))
+        Ok::<_, Error>((layout, form, plan.add(role, tensor, layout)))
     })?;
     let decoder = 0..plan.bytes;
 
     let (storage, head) = if placement == Placement::Memory {
         (plan.fill_memory(team, progress)?, None)
     } else {
-        let head = plan.add(placed.head.clone(), matrix::layout_of(&placed.head, options)?);
+        let head =
+            plan.add(Role::Head, placed.head.clone(), matrix::layout_of(&placed.head, options)?);
         let is_kept = placement == Placement::Mapped;
         let file = placement.cache_file(checkpoint, options, plan.bytes);
         let blob = match file.find_blob(team, progress)? {
@@ -157,15 +160,34 @@ pub fn lay_out(
 }
 
 impl Plan {
-    fn add(&mut self, tensor: Tensor, layout: Layout) -> Range<usize> {
+    fn add(&mut self, role: Role, tensor: Tensor, layout: Layout) -> Range<usize> {
+        use Projection::{DeltaGate, HeadGates, Key, Value};
+        let index = self.matrices.len();
+        let joins = matches!(role.projection(), Some(Key | Value | HeadGates | DeltaGate));
+        let first = if joins { self.products[index - 1].start } else { index };
+        self.products.truncate(first);
+        self.products.resize(index + 1, first..index + 1);
+
         let range = self.bytes..self.bytes + layout.bytes();
         self.bytes = range.end.next_multiple_of(CACHE_LINE);
         self.matrices.push((tensor, layout, range.clone()));
         range
     }
 
+    /// The worker whose share of a step's work has the byte at `offset`.
+    fn reader(&self, offset: usize, team: &Team) -> usize {
+        let index = self.matrices.partition_point(|(.., range)| range.start <= offset) - 1;
+        let (_, layout, range) = &self.matrices[index];
+        let product = self.products[index].clone();
+        let strips = |matrices: Range<usize>| -> usize {
+            self.matrices[matrices].iter().map(|(_, layout, _)| layout.strips()).sum()
+        };
+        let strip = matrix::strip_at(*layout, offset - range.start);
+        team.owner(strips(product.start..index) + strip, strips(product))
+    }
+
     fn fill_memory(&self, team: &Team, progress: &Progress) -> Result<Storage, Error> {
-        let mut buffer = HugeBuffer::resident(self.bytes, team)?;
+        let mut buffer = HugeBuffer::resident(self.bytes, team, |at| self.reader(at, team))?;
         self.for_each("Loading", progress, |tensor, layout, range| {
             matrix::pack(tensor, layout, &mut buffer[range], team)
         })?;

@@ -13,7 +13,7 @@ mod files;
 mod memory;
 
 pub use cores::default_threads;
-pub(crate) use cores::{cpus_by_preference, pin_to};
+pub(crate) use cores::{choose_cpus, pin_to};
 pub use disk::{free_disk, maps_huge_pages};
 pub use files::{file_times, read_at, release_mapped, write_at};
 pub use memory::{ask_for_huge_file_pages, available_memory, hold_in_memory};

@@ -1,6 +1,7 @@
 //! The config of a GGUF file, from its keys.
 
 use super::{end_tokens, layers, rope, rotation};
+use crate::model::families::GGUF_ASSISTANT;
 use crate::model::family::{Family, Multipliers, Sizes};
 use crate::model::layout::{DeltaNetLayout, Features, Layout, Projections};
 use crate::model::names::Names;
@@ -11,7 +12,7 @@ use crate::read::fields::{
 use crate::read::fused;
 use crate::read::source::Entries;
 use crate::tensor::encoding::Encoding;
-use crate::{Activation, Config, Error, HeadOrder, Metadata, Result, TokenRounding};
+use crate::{Activation, Config, DraftHeadKind, Error, HeadOrder, Metadata, Result, TokenRounding};
 
 /// GGUF also holds things other than models. This says what such a file is.
 fn refuse_other_content(metadata: &Metadata, entries: &Entries) -> Result<()> {
@@ -51,14 +52,20 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
     let rotated_order = rotation::apply(metadata, family, entries)?;
     let table_name = format!("{}.weight", Names::GGUF.embedding);
     let table = entries.get(&table_name).ok_or(Error::MissingTensor(table_name))?;
-    let mut ropes = Vec::new();
+    let (mut ropes, is_assistant) = (Vec::new(), architecture == GGUF_ASSISTANT);
+    let further_layers =
+        if is_assistant { 0 } else { fields.or("nextn_predict_layers", COUNT, 0)? };
     let mut config = family.config(Sizes {
         vocab_size: SIZE.read("the number of embeddings", &table.shape.first().copied().into())?,
         hidden_size: fields.required("embedding_length", SIZE)?,
-        layers: layers::read(fields, family, entries, &mut ropes)?,
+        layers: layers::read(fields, family, further_layers, entries, &mut ropes)?,
         ropes,
         context: fields.required("context_length", POSITIONS)?,
     });
+    if is_assistant {
+        let target_size = fields.required("embedding_length_out", SIZE)?;
+        config.draft_head = Some(DraftHeadKind::Assistant { target_size, clusters: None });
+    }
     config.activation = family.activation.unwrap_or(family.gguf.activation);
     (family.gguf.infer)(&architecture, &mut config);
     apply_keys(fields, family, &mut config)?;

@@ -1,18 +1,25 @@
 //! What a GGUF file's keys say of each layer.
 
+use std::ops::Range;
+
 use serde_json::Value;
 
 use super::rope;
 use crate::model::family::Family;
 use crate::model::rope::{Rope, intern};
 use crate::read::config::all_but_every;
-use crate::read::fields::{COUNT, EXPERTS, FLAG, Fields, HEAD_DIM, LAYERS, SIZE, STATE_DIM, TAPS};
+use crate::read::fields::{
+    COUNT, EXPERTS, FLAG, Fields, HEAD_DIM, LAYERS, SIZE, STATE_DIM, TAPS, bad_key,
+};
+use crate::read::multi_token;
 use crate::read::source::Entries;
 use crate::{DeltaNetConfig, Error, ExpertsConfig, LayerConfig, MixerKind, Result};
 
+/// The last `further_layers` blocks predict further tokens, and are not among the result.
 pub fn read(
     fields: Fields,
     family: &Family,
+    further_layers: usize,
     entries: &mut Entries,
     ropes: &mut Vec<Rope>,
 ) -> Result<Vec<LayerConfig>> {
@@ -62,7 +69,12 @@ pub fn read(
         (_, Some(period)) => all_but_every(period, count),
         _ => vec![true; count],
     };
-    let kept = drop_draft_layers(fields, entries, count)?;
+    let kept = count.saturating_sub(further_layers);
+    if kept == 0 {
+        let key = fields.name("nextn_predict_layers");
+        return Err(bad_key(&key, further_layers, "less than `block_count`"));
+    }
+    set_further_layers_apart(entries, kept..count);
     let layer = |index: usize| {
         let (rope, head_dim) =
             if local[index] { (&local_rope, local_dim) } else { (&global_rope, global_dim) };
@@ -141,14 +153,17 @@ fn delta_net(fields: Fields) -> Result<DeltaNetConfig> {
     })
 }
 
-/// Takes out the last of `count` blocks if they only predict further tokens. Returns how many stay.
-fn drop_draft_layers(fields: Fields, entries: &mut Entries, count: usize) -> Result<usize> {
-    let kept = count.saturating_sub(fields.or("nextn_predict_layers", COUNT, 0)?);
+/// Names the first of `blocks` as a multi-token head, and drops any others.
+fn set_further_layers_apart(entries: &mut Entries, blocks: Range<usize>) {
     let block = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
-    entries.retain(|name, _| block(name).is_none_or(|index| !(kept..count).contains(&index)));
-    if kept < count && !entries.keys().any(|name| block(name).is_some_and(|index| index < kept)) {
-        let reason = "the file is a multi-token head without its model; name the model's own file";
-        return Err(Error::NotAModel(reason.into()));
+    let is_further = |name: &String, _: &mut _| block(name).is_some_and(|it| blocks.contains(&it));
+    let first = format!("blk.{}.", blocks.start);
+    for (name, entry) in Vec::from_iter(entries.extract_if(.., is_further)) {
+        let name = match name.strip_prefix(&first) {
+            Some("nextn.shared_head_norm.weight") => "output_norm.weight".into(),
+            Some(part) => format!("blk.0.{part}"),
+            None => continue,
+        };
+        entries.insert(format!("{}{name}", multi_token::PREFIX), entry);
     }
-    Ok(kept)
 }

@@ -5,9 +5,13 @@ use crate::model::family::{Family, Multipliers, Sizes};
 use crate::model::layout::{DeltaNetLayout, Features, Layout, Projections};
 use crate::model::names::Names;
 use crate::read::config::{activation, share_caches};
-use crate::read::fields::{COUNT, FLAG, Fields, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS};
+use crate::read::fields::{
+    COUNT, FLAG, Fields, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS, bad_key,
+};
 use crate::read::source::Entries;
-use crate::{Activation, Config, Error, Metadata, Result, TokenRounding};
+use crate::{
+    Activation, ClustersConfig, Config, DraftHeadKind, Error, Metadata, Result, TokenRounding,
+};
 
 const UNSUPPORTED: [(&str, &str); 7] = [
     ("attn_logit_softcapping", "a soft cap on attention scores"),
@@ -36,7 +40,8 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
         Some(class) if class == "MiniCPMForCausalLM" => "minicpm".into(),
         _ => outer.required("model_type", TEXT)?,
     };
-    let family = Family::of_model_type(&model_type, has_tensor)?;
+    let assisted = model_type.strip_suffix("_assistant").filter(|it| it.starts_with("gemma4"));
+    let family = Family::of_model_type(assisted.unwrap_or(&model_type), has_tensor)?;
     let text = json.get("text_config").and_then(|text| text.as_object()).unwrap_or(json);
     let mut merged = built_in(family.hf.defaults);
     merged.extend(text.clone());
@@ -52,6 +57,9 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
 
     let projections = projections(outer, family, entries)?;
     let mut config = config(fields, family)?;
+    config.draft_head = assisted.map(|_| assistant(outer, config.vocab_size)).transpose()?;
+    let key = "num_kv_shared_layers";
+    share_caches(&mut config, key, fields.or(key, COUNT, 0)?)?;
     config.stop_tokens.extend(outer.or("eos_token_id", TOKENS, vec![])?);
     config.token_rounding = match projections {
         Projections::Plain => None,
@@ -138,9 +146,20 @@ fn config(fields: Fields, family: &Family) -> Result<Config> {
         fields.optional("hidden_size_per_layer_input", COUNT)?.filter(|&size| size > 0);
     config.bos_token = fields.or("bos_token_id", TOKENS, vec![])?.first().copied();
     config.stop_tokens = fields.or("eos_token_id", TOKENS, vec![])?;
-    let key = "num_kv_shared_layers";
-    share_caches(&mut config, key, fields.or(key, COUNT, 0)?)?;
     Ok(config)
+}
+
+fn assistant(fields: Fields, vocab_size: usize) -> Result<DraftHeadKind> {
+    let count = fields.or("num_centroids", SIZE, 2048)?;
+    let used = fields.or("centroid_intermediate_top_k", SIZE, 32)?.min(count);
+    let has_clusters = fields.or("use_ordered_embeddings", FLAG, false)?;
+    if has_clusters && !vocab_size.is_multiple_of(count) {
+        return Err(bad_key("num_centroids", count, "a divisor of `vocab_size`"));
+    }
+    Ok(DraftHeadKind::Assistant {
+        target_size: fields.or("backbone_hidden_size", SIZE, 1536)?,
+        clusters: has_clusters.then_some(ClustersConfig { count, used }),
+    })
 }
 
 fn projections(fields: Fields, family: &Family, entries: &Entries) -> Result<Projections> {

@@ -6,10 +6,9 @@ pub fn is_citric(entries: &Entries) -> bool {
     entries.keys().any(|name| name.ends_with("_proj.scale"))
 }
 
-/// Whether a tensor serves images, sound or multi-token prediction, or is a table that the config gives anyway.
+/// Whether a tensor serves images or sound, or is a table that the config gives anyway.
 pub fn is_unused(name: &str) -> bool {
-    const PREFIXES: [&str; 8] = [
-        "mtp.",
+    const PREFIXES: [&str; 7] = [
         "visual.",
         "vision_tower.",
         "vision_embedder.",

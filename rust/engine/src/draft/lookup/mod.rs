@@ -15,6 +15,8 @@ mod tests;
 use std::collections::HashMap;
 
 use citric_pool::Team;
+
+use crate::backend::Backend;
 use notes::{Forecast, Notes};
 use ranker::Ranker;
 use recycle::Recycler;
@@ -58,7 +60,13 @@ impl LookupDrafter {
 }
 
 impl Drafter for LookupDrafter {
-    fn propose(&mut self, _: &Team, wanted: &mut [Wanted], _: Option<f32>) -> Vec<Vec<f32>> {
+    fn propose(
+        &mut self,
+        _: &mut dyn Backend,
+        _: &Team,
+        wanted: &mut [Wanted],
+        _: Option<f32>,
+    ) -> Vec<Vec<f32>> {
         let draft = |wanted: &mut Wanted| {
             let mut chances = Vec::new();
             self.extend(wanted, &mut chances, 0.0);

@@ -1,8 +1,10 @@
-//! Drafts from a smaller model of the same vocabulary, together with [lookup](super::lookup).
+//! Drafts from a smaller model or a draft head, together with [lookup](super::lookup).
 //!
 //! Each token comes from lookup if that is as sure as the model tends to be, and otherwise from the
 //! model if a run of it is expected to repay its time. So a model that does not help falls idle.
 
+mod head_runner;
+mod model_runner;
 mod runner;
 mod trust;
 
@@ -10,12 +12,16 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use citric_pool::Team;
-pub(crate) use runner::Runner;
+pub(crate) use head_runner::HeadRunner;
+pub(crate) use model_runner::ModelRunner;
+pub(crate) use runner::DRAFT_SHORTLIST;
+use runner::Runner;
 use trust::{Evidence, Trust};
 
-use super::drafter::{Drafter, Guess, Stream, Verified, Wanted};
+use super::drafter::{Advance, Drafter, Guess, Stream, Verified, Wanted};
 use super::lookup::LookupDrafter;
 use crate::Speculate;
+use crate::backend::Backend;
 use crate::sampling::{Choice, Noise};
 
 /// The weight of the latest measurement in a running mean.
@@ -30,7 +36,7 @@ const CATCH_UP_SHARE: f32 = 0.25;
 const EXPECTED_REPLY: usize = 256;
 
 pub(crate) struct ModelDrafter {
-    runner: Runner,
+    runner: Box<dyn Runner>,
     lookup: LookupDrafter,
     /// The target's, which no drafted token may pass.
     vocab_size: usize,
@@ -62,7 +68,8 @@ fn is_automatic(wanted: &Wanted) -> bool {
 
 impl ModelDrafter {
     /// `run_cost` is a first estimate.
-    pub fn new(runner: Runner, vocab_size: usize, run_cost: f32) -> Self {
+    pub fn new(runner: impl Runner + 'static, vocab_size: usize, run_cost: f32) -> Self {
+        let runner = Box::new(runner);
         let (lookup, trust, pending) = Default::default();
         Self { runner, lookup, vocab_size, trust, pending, run_cost, speed_up: 1.0 }
     }
@@ -111,6 +118,7 @@ impl ModelDrafter {
 impl Drafter for ModelDrafter {
     fn propose(
         &mut self,
+        target: &mut dyn Backend,
         team: &Team,
         wanted: &mut [Wanted],
         step_seconds: Option<f32>,
@@ -130,8 +138,11 @@ impl Drafter for ModelDrafter {
 
             let chosen = Vec::from_iter((0..gains.len()).filter(|&index| gains[index] > 0.0));
             let began = Instant::now();
-            let choices =
-                self.runner.run(team, &Vec::from_iter(chosen.iter().map(|&it| &wanted[it])));
+            let choices = self.runner.run(
+                target,
+                team,
+                &Vec::from_iter(chosen.iter().map(|&it| &wanted[it])),
+            );
             let reads_prompts =
                 runs == 0 && chosen.iter().any(|&it| behind[it] as f32 > ROWS_PER_RUN);
             if let Some(step) =
@@ -175,6 +186,10 @@ impl Drafter for ModelDrafter {
             }
         }
         self.lookup.learn(stream, step);
+    }
+
+    fn follow(&mut self, target: &mut dyn Backend, team: &Team, advances: &[Advance]) {
+        self.runner.follow(target, team, advances);
     }
 
     fn forget(&mut self, ticket: u64) {
