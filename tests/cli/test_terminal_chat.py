@@ -160,6 +160,7 @@ def test_ctrl_c_stops_an_answer_and_an_unsaved_history_is_only_a_note(chat, tmp_
         seen = len(terminal.received)
         terminal.process.send(f"{question}\r")
         terminal.wait_until(lambda seen=seen: b"lime" in terminal.received[seen:])
+        assert not terminal.process.getecho()
         terminal.enter(last=CTRL_C)
         assert terminal.text.endswith("the model will not see this turn\n\n>")
     assert terminal.requests == [["one"], ["two"]]

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import click
 
@@ -57,13 +58,31 @@ def _chat_on_terminal(conversation: Conversation, first_message: str) -> None:
 
 def _send(conversation: Conversation, message: str) -> None:
     try:
-        conversation.answer(message, brief=True)
+        with _typing_held_back():
+            conversation.answer(message, brief=True)
     except KeyboardInterrupt:
         click.echo()
         report.note("[citric] stopped; the model will not see this turn")
     except RequestError as error:
         _print_error(str(error))
     click.echo(err=True)
+
+
+@contextmanager
+def _typing_held_back() -> Iterator[None]:
+    """Left to itself, a terminal echoes keys into the answer, and cuts a pasted line at 4 kB."""
+    if sys.platform == "win32":  # Its console does neither.
+        yield
+        return
+    import termios
+    import tty
+
+    mode = termios.tcgetattr(sys.stdin)
+    try:
+        tty.setcbreak(sys.stdin, termios.TCSANOW)
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, mode)
 
 
 def _run_command(conversation: Conversation, name: str, argument: str | None) -> None:

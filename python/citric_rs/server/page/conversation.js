@@ -15,6 +15,10 @@ class Turn {
   /** How many older turns were dropped to make room for it. */
   displaced = 0;
 
+  get isUnanswered() {
+    return !this.reply && !this.thinking;
+  }
+
   extend({ choices: [choice], usage }, elapsedMs) {
     this.reply += choice.delta.content ?? "";
     this.thinking += choice.delta.reasoning_content ?? "";

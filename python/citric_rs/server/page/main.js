@@ -49,7 +49,7 @@ async function ask(turn, params) {
   } catch (error) {
     if (!controller.signal.aborted) turn.error = error.message;
     // The question goes back for editing, unless New chat has erased it.
-    if (!turn.reply && views.includes(view)) setDraft($("message").value || turn.question);
+    if (turn.isUnanswered && views.includes(view)) setDraft($("message").value || turn.question);
   }
   view.setRunning(false);
   for (const each of views) each.showIfDropped();
@@ -61,8 +61,8 @@ function send() {
   const question = $("message").value.trim();
   const params = question && !running && settings.read();
   if (!params) return;
-  // A turn that got no reply gives way, and hands on its note of the turns that it displaced.
-  const { displaced = 0 } = conversation.turns.at(-1)?.reply === "" ? removeLastTurn() : {};
+  // An unanswered turn gives way, and hands on its note of the turns that it displaced.
+  const { displaced = 0 } = conversation.turns.at(-1)?.isUnanswered ? removeLastTurn() : {};
   ask(Turn.of({ question, displaced }), params);
   $("message").focus();
 }
