@@ -48,7 +48,7 @@ def encode_chat(
         _mark_end(chat[-1])
         given["add_generation_prompt"] = False
     if tools or (not chat_format.shows_calls and any("tool_calls" in it for it in chat)):
-        chat = plain_tools.with_calls_as_text(chat)
+        chat = list(plain_tools.with_calls_as_text(chat))
     if tools:
         plain_tools.describe(chat, tools, has_system_role=_has_system_role(template))
     given["messages"] = for_template(chat_format, chat)
