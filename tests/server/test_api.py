@@ -183,7 +183,7 @@ def test_errors_come_in_openais_shape_before_any_stream(serve, saying):
         (served.http.post("/v1/completions", content=b"{\xff"), 400),
         (served.http.post("/v1/completions", json={"prompt": []}), 400),
         (served.http.get("/v1/completions"), 405),
-        (served.http.get("/v1/embeddings"), 404),
+        (served.http.get("/v1/images"), 404),
     ]:
         assert response.status_code == status
         assert response.json()["error"].keys() == {"message", "type", "param", "code"}

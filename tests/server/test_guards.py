@@ -156,6 +156,7 @@ def command(folder, *flags):
     """`citric serve` in a process of its own, and its port."""
     model = scripted.write(folder, ["x", "y", "z"], context=1 << 20)
     words = [sys.executable, "-m", "citric_rs", "serve", model, "--port", "0", "--threads", "1"]
+    words.append("--no-log-requests")
     with subprocess.Popen([*words, *flags], stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process, int(re.search(r"127.0.0.1:(\d+)", process.stderr.readline())[1])

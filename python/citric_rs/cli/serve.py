@@ -1,4 +1,4 @@
-"""`citric serve`: the OpenAI-compatible server."""
+"""`citric serve`: the server."""
 
 from ipaddress import ip_address
 from pathlib import Path
@@ -11,7 +11,7 @@ from citric_rs.cli.options import ModelChoice, byte_count, model_options
 from citric_rs.support import text_files
 
 
-@click.command(short_help="Serve OpenAI's API and a chat page.")
+@click.command(short_help="Serve OpenAI's and Anthropic's APIs, and a chat page.")
 @click.argument("name", metavar="[MODEL]", required=False)
 @model_options
 @click.option("--host", default="127.0.0.1", show_default=True)
@@ -69,6 +69,12 @@ from citric_rs.support import text_files
     show_default=True,
     help="Fill what a request leaves out from the model's files.",
 )
+@click.option(
+    "--log-requests/--no-log-requests",
+    default=True,
+    show_default=True,
+    help="Write a line for each request, without its text.",
+)
 def serve(
     choice: ModelChoice,
     name: str | None,
@@ -83,9 +89,13 @@ def serve(
     drain_seconds: int,
     stall_seconds: float,
     recommended_sampling: bool,
+    log_requests: bool,
 ) -> None:
-    """Serves /v1/chat/completions, /v1/completions, /v1/models, /health and /metrics."""
+    """Serves /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /v1/embeddings,
+    /v1/models, /health and /metrics.
+    """
     from citric_rs import server
+    from citric_rs.server import request_log
 
     if api_key is not None and not api_key.strip():
         raise click.UsageError("--api-key is empty; give a key, or leave the flag out")
@@ -113,4 +123,6 @@ def serve(
         app = server.create_app(llm, settings)
         place = f"[{address}]" if ":" in address else address
         report.note(f"[citric] serving {settings.model_name} at http://{place}:{port}")
+        if log_requests:
+            request_log.show_on_stderr()
         server.run(app, listener, drain_seconds)

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server. Needs the `server` extra."""
+"""A server for OpenAI's and Anthropic's clients. Needs the `server` extra."""
 
 from citric_rs.support import extras
 

@@ -1,68 +1,37 @@
-"""The bodies of requests. Types are checked here, and ranges by the engine."""
+"""Requests for completions. Types are checked here, and ranges by the engine."""
 
 # Pydantic copies a mutable default.
 # ruff: noqa: RUF012
 
-import re
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, create_model, field_validator
 
 from citric_rs.params import Params
 from citric_rs.server.errors import Refusal
+from citric_rs.server.strict import Items, Strict
 
 MOST_CHOICES = 128
 MOST_ALTERNATIVES = 20
 MOST_STOPS = 64
 MOST_BIASES = 1 << 20
 """In all the replies of a request, since each has a copy."""
-MOST_CONTAINERS = 250_000
-"""Arrays and objects in a body. The parser holds the GIL while it makes them."""
 
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
-
-_Item = TypeVar("_Item")
-_List = Annotated[list[_Item], Field(fail_fast=True)]
-"""Pydantic would otherwise make an error for each wrong item, of which there may be millions."""
-
-# These label a request or hint at how to hasten it, and ask nothing of the reply.
-_LABELS = (
+OPENAI_LABELS = (
     *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
 )
 
 
-def _brackets(json: bytes | bytearray) -> int:
-    return json.count(b"[") + json.count(b"{")
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_says_nothing(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        said = {
-            key: value for key, value in body.items() if value is not None and key not in _LABELS
-        }
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        # One unknown field makes the error, and the others would only slow it down.
-        unknown = next((key for key in said if key not in known), None)
-        return {key: value for key, value in said.items() if key in known or key == unknown}
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class NamedSchema(_Strict):
+class NamedSchema(Strict):
     name: str = ""
     description: str = ""
     strict: bool = True
@@ -70,7 +39,7 @@ class NamedSchema(_Strict):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -86,12 +55,12 @@ class ResponseFormat(_Strict):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-# The parameters that the API spells in a way of its own. `Body` and its subclasses translate them.
+# The parameters that each API spells in its own way. `Body` and its subclasses translate them.
 _TRANSLATED = (
     *("max_tokens", "logit_bias", "seed", "stop", "logprobs", "json_schema"),
     *("tools", "tool_choice", "parallel_tool_calls", "template_args"),
 )
-# Every other parameter is a field of both endpoints, with the name and type that Python gives it.
+# Every other parameter is a field of every API, with the name and type that Python gives it.
 _PASSED_ON: dict[str, Any] = {
     field.name: (field.type, field.default)
     for field in fields(Params)
@@ -100,38 +69,50 @@ _PASSED_ON: dict[str, Any] = {
 _OPENAI_DEFAULTS = {"temperature": 1.0, "top_k": 0}
 
 if TYPE_CHECKING:  # A class that is made at run time cannot be checked.
-    _PassedOn = _Strict
+    _PassedOn = Strict
 else:
-    _PassedOn = create_model("_PassedOn", __base__=_Strict, **_PASSED_ON)
+    _PassedOn = create_model("_PassedOn", __base__=Strict, **_PASSED_ON)
 
 
-class Body(_PassedOn):
-    """What both endpoints take."""
+class Common(_PassedOn):
+    """What every route that generates takes."""
 
     model: str = ""
+    seed: int | None = None
+    stream: bool = False
+    continue_final_message: bool = False
+
+
+class ChatDialect(Common):
+    """Another API's way to ask for a chat completion."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def as_chat(self) -> "ChatBody":
+        shared = self.model_fields_set & ChatDialect.model_fields.keys()
+        return ChatBody.model_validate(
+            {it: getattr(self, it) for it in shared} | self._translated()
+        )
+
+    def _translated(self) -> dict[str, Any]:
+        """The fields of a `ChatBody` that this API spells otherwise."""
+        raise NotImplementedError
+
+
+class Body(Common):
+    """What both routes for completions take."""
+
+    labels = OPENAI_LABELS
+
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logit_bias: dict[str, float] = {}
-    seed: int | None = None
-    stop: str | _List[str] = []
+    stop: str | Items[str] = []
     n: int = Field(1, ge=1, le=MOST_CHOICES)
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
     repeat_penalty: float | None = None
     """llama.cpp's name for `repetition_penalty`."""
-
-    @classmethod
-    def parse(cls, raw: bytes | bytearray) -> Self:
-        # Brackets within strings do not count, but are rarely worth taking out.
-        if _brackets(raw) > MOST_CONTAINERS and _brackets(_STRING.sub(b"", raw)) > MOST_CONTAINERS:
-            raise Refusal(400, f"the body has over {MOST_CONTAINERS} arrays and objects; split it")
-        try:
-            body = from_json(raw)
-        except ValueError as error:
-            cause = str(error).replace("recursion limit exceeded", "it is nested over 200 deep")
-            raise Refusal(400, f"the body cannot be read as JSON: {cause}") from None
-        return cls.model_validate(body)
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -197,18 +178,20 @@ class Body(_PassedOn):
 
 
 class ChatBody(Body):
-    messages: _List[dict[str, Any]] = Field(min_length=1)
+    messages: Items[dict[str, Any]] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
-    tools: _List[dict[str, Any]] | None = None
+    tools: Items[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
-    functions: _List[dict[str, Any]] | None = None
+    functions: Items[dict[str, Any]] | None = None
     function_call: Literal["auto", "none"] | dict[str, Any] | None = None
     """With `functions`, the older form of `tools` and `tool_choice`."""
     reasoning_effort: str | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
-    modalities: _List[Literal["text"]] = ["text"]
+    modalities: Items[Literal["text"]] = ["text"]
+    add_generation_prompt: Literal[False] | None = None
+    """vLLM's clients send this with `continue_final_message`, which implies it."""
     chat_template_kwargs: dict[str, Any] = {}
 
     def prompts(self) -> list[Any]:
@@ -228,6 +211,12 @@ class ChatBody(Body):
     def _own_params(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            raise Refusal(
+                400,
+                "add_generation_prompt goes only with continue_final_message; leave it out",
+                param="add_generation_prompt",
+            )
         variables: dict[str, Any] = {"verbosity": self.verbosity} if self.verbosity else {}
         if (effort := self.reasoning_effort) is not None:
             variables |= {"enable_thinking": effort != "none", "reasoning_effort": effort}
@@ -258,7 +247,7 @@ class ChatBody(Body):
 
 
 class TextBody(Body):
-    prompt: str | _List[str] | _List[int] | _List[_List[int]]
+    prompt: str | Items[str] | Items[int] | Items[Items[int]]
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
     echo: bool = False

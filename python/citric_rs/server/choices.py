@@ -13,16 +13,11 @@ from citric_rs.text.detokenizer import Detokenizer
 class Choice:
     """Give each chunk in turn to `piece`, for a stream, or to `keep` and then call `whole`."""
 
-    def __init__(self, llm: LLM, reply: Reply, echo: Echo | None = None) -> None:
-        self.reply, self.echo, self._llm = reply, echo, llm
+    def __init__(self, llm: LLM, echo: Echo | None = None) -> None:
+        self.echo, self._llm = echo, llm
         self._texts: list[str] = []
         self._columns: Columns = {}
         self._finish_reason: str | None = None
-
-    def cancel(self) -> None:
-        self.reply.cancel()
-        if self.echo is not None:
-            self.echo.cancel()
 
     def opening(self) -> Json | None:
         """The piece of a stream that comes before any chunk, if there is one."""
@@ -46,9 +41,9 @@ class Choice:
 
 
 class ChatChoice(Choice):
-    def __init__(self, llm: LLM, reply: Reply, *, uses_functions: bool) -> None:
+    def __init__(self, llm: LLM, *, uses_functions: bool) -> None:
         """A request that `uses_functions` gets its call in OpenAI's older shape."""
-        super().__init__(llm, reply)
+        super().__init__(llm)
         self._uses_functions = uses_functions
         self._reasoning: list[str] = []
         self._calls: list[ToolCall] = []
@@ -109,7 +104,7 @@ def _function(call: ToolCall) -> Json:
 
 class TextChoice(Choice):
     def __init__(self, llm: LLM, reply: Reply, prompt: Any, echo: Echo | None) -> None:
-        super().__init__(llm, reply, echo)
+        super().__init__(llm, echo)
         self._speller = Detokenizer(llm.tokenizer, after=reply.prompt_ids)
         # Offsets count from the start of the prompt's text, echoed or not.
         self._offset = len(echo.text if echo else prompt if isinstance(prompt, str) else "")

@@ -45,6 +45,11 @@ def event(value: Json) -> list[bytes]:
     return [b"data: ", *encode(value), b"\n\n"]
 
 
+def named_event(value: Json) -> list[bytes]:
+    """Named after its type."""
+    return [f"event: {value['type']}\n".encode(), *event(value)]
+
+
 def in_pieces(parts: Iterable[bytes]) -> Iterator[bytes]:
     """The parts, joined to a size that suits one write."""
     piece = bytearray()

@@ -1,4 +1,4 @@
-"""Failures, in OpenAI's shape."""
+"""Failures, in OpenAI's shape or Anthropic's."""
 
 import json
 import logging
@@ -19,6 +19,14 @@ _TYPES = {
     500: "server_error",
     503: "server_error",
 }
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "api_error",
+}
+_ANTHROPIC_ROUTES = "/v1/messages"
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
@@ -68,13 +76,19 @@ class Refusal(Exception):
         logger.error("a request failed", exc_info=error)
         return cls(500, "the server failed; its log has the cause")
 
-    def body(self) -> dict[str, Any]:
+    def for_openai(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> Response:
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, path: str) -> Response:
+        """In the shape of the API that `path` belongs to."""
+        body = self.for_anthropic() if path.startswith(_ANTHROPIC_ROUTES) else self.for_openai()
         return Response(
-            json.dumps(self.body()), self.status, _HEADERS.get(self.status), "application/json"
+            json.dumps(body), self.status, _HEADERS.get(self.status), "application/json"
         )

@@ -1,16 +1,14 @@
-"""One request for completions, from its first byte to its last, however it ends."""
+"""One request with a body, from its first byte to its last, however it ends."""
 
 import asyncio
-import time
 from contextlib import closing, nullcontext, suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from citric_rs.server.bodies import ChatBody, TextBody
-from citric_rs.server.completions import Completions, write
-from citric_rs.server.encoding import event
+from citric_rs.server import request_log
+from citric_rs.server.answer import Answer, write
 from citric_rs.server.errors import Refusal
 from citric_rs.server.service import Service
 
@@ -25,10 +23,9 @@ _CLIENT_LEFT = 499
 class Exchange(Response):
     """It watches for the client's leaving all along, which Starlette does only for streams."""
 
-    def __init__(self, service: Service, kind: type[ChatBody] | type[TextBody]) -> None:
+    def __init__(self, service: Service, answer: Answer) -> None:
         super().__init__()
-        self._service, self._kind = service, kind
-        self._completions = Completions(service, arrival=time.monotonic())
+        self._service, self._answer = service, answer
         self._raw_body = bytearray()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,13 +59,15 @@ class Exchange(Response):
             # that left. To return first would log an error.
             with suppress(TimeoutError, asyncio.CancelledError):
                 await asyncio.wait_for(receive(), 5 * patience)
-        self._service.metrics.requests.labels(refusal.status if refusal else status).inc()
+        status, answer = refusal.status if refusal else status, self._answer
+        self._service.metrics.requests.labels(status).inc()
+        request_log.note(scope, status, answer.prompt_tokens, answer.generated_tokens)
 
         with suppress(TimeoutError, asyncio.CancelledError):
-            if refusal and self._completions.is_streaming:
-                await write(send_in_time, event(refusal.body()), is_last=True)
+            if refusal and answer.is_streaming:
+                await write(send_in_time, answer.failure(refusal), is_last=True)
             elif refusal and not has_begun:
-                await refusal.response()(scope, receive, send_in_time)
+                await refusal.response(scope["path"])(scope, receive, send_in_time)
 
     async def _read_body(self, request: Request) -> None:
         service, settings = self._service, self._service.settings
@@ -99,7 +98,7 @@ class Exchange(Response):
 
     async def _answer_unless_left(self, receive: Receive, send: Send) -> bool:
         """Returns whether the client stayed to the end."""
-        work = asyncio.create_task(self._answer(send))
+        work = asyncio.create_task(self._work(send))
         leaving = asyncio.ensure_future(receive())
         try:
             await asyncio.wait((work, leaving), return_when=asyncio.FIRST_COMPLETED)
@@ -111,9 +110,9 @@ class Exchange(Response):
             work.result()
         return not work.cancelled()
 
-    async def _answer(self, send: Send) -> None:
-        with closing(self._completions) as completions:
+    async def _work(self, send: Send) -> None:
+        with closing(self._answer) as answer:
             async with self._service.large_body_turn if self._is_large() else nullcontext():
-                await completions.submit(await asyncio.to_thread(self._kind.parse, self._raw_body))
+                await answer.submit(self._raw_body)
             self._drop_body()
-            await completions.respond(send)
+            await answer.respond(send)

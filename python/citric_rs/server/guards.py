@@ -23,7 +23,7 @@ class Gate:
         refusal = (
             self._check(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
         )
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _check(self, path: str, headers: Headers) -> Refusal | None:
         settings, host, origin = self._settings, headers.get("host", ""), headers.get("origin")
@@ -38,15 +38,21 @@ class Gate:
             if settings.local_only and host and not _is_local(host):
                 return Refusal(403, f"the host {host} is not local; behind a proxy, set --api-key")
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(key.strip().encode("latin-1"), settings.api_key.encode())
-        if path in _OPEN_PATHS or (is_right and scheme.lower() == "bearer"):
+        if path in _OPEN_PATHS or _has_key(headers, settings.api_key):
             return None
         return Refusal(
             401,
-            "the API key is missing or wrong; send it as a bearer token",
+            "the API key is missing or wrong; send it as a bearer token, or in x-api-key",
             code="invalid_api_key",
         )
+
+
+def _has_key(headers: Headers, key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(
+        it and hmac.compare_digest(it.strip().encode("latin-1"), key.encode()) for it in given
+    )
 
 
 def _is_local(host: str) -> bool:
