@@ -1,6 +1,8 @@
 """Turns a fuzzer's bytes into patterns, schemas and bodies, some of them huge or deep."""
 
 from citric_rs.server.bodies import ChatBody, TextBody
+from citric_rs.server.messages.body import MessagesBody
+from citric_rs.server.responses.body import ResponsesBody
 
 COUNTS = [0, 1, 2, 3, 5, 12, 30, 100, 250, 600, 1000, 3000, 30_000, 100_000, 10**6]
 NUMBERS = [*COUNTS, -1, -2, 0.5, -0.1, 1e-9, 1e-300, 1e308, 99_991, 2**20]
@@ -17,6 +19,40 @@ REFERENCES = ["#", "#/$defs/a", "#/$defs/b", "#/properties/a", "#/allOf/0", "#a"
 KEYWORDS = ["type", "properties", "patternProperties", "required", "items", "allOf", "anyOf"]
 KEYWORDS += ["$ref", "$defs", "$id", "$schema", "format", "pattern", "enum", "propertyNames"]
 FIELDS = sorted({*ChatBody.model_fields, *TextBody.model_fields, "user", "unknown"})
+CALL = {"name": "a", "call_id": "a", "arguments": "{}"}
+USE = {"type": "tool_use", "id": "a", "name": "a", "input": {}}
+RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "a"}]}
+MESSAGES = {
+    "system": "a",
+    "messages": [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, USE]},
+        {"role": "user", "content": [RESULT]},
+    ],
+    "tools": [{"name": "a", "input_schema": {"properties": {"a": {}}, "required": []}}],
+    "tool_choice": {"type": "auto"},
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+    "max_tokens": 4,
+}
+RESPONSES = {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]},
+        {"type": "function_call", **CALL},
+        {"type": "function_call_output", "call_id": "a", "output": "a"},
+    ],
+    "tools": [{"type": "function", "name": "a", "parameters": {"properties": {"a": {}}}}],
+    "tool_choice": {"type": "function", "name": "a"},
+    "text": {"format": {"type": "json_schema", "schema": {}}},
+    "reasoning": {"effort": "low"},
+    "max_output_tokens": 4,
+}
+# A good body for each route, and the fields that the route knows.
+ROUTES = [
+    ("/v1/responses", RESPONSES, ResponsesBody.model_fields),
+    ("/v1/messages", MESSAGES, MessagesBody.model_fields),
+    ("/v1/messages/count_tokens", MESSAGES, MessagesBody.model_fields),
+]
 
 
 class Shapes:
@@ -176,3 +212,19 @@ class Shapes:
                 return {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
             case _:
                 return {self.pick(FIELDS): self.value()}
+
+    def spoiled(self, value):
+        """`value`, with one thing within it replaced or repeated."""
+        if isinstance(value, dict | list) and value and self.pick([True, True, True, False]):
+            key = self.pick(list(value) if isinstance(value, dict) else range(len(value)))
+            value = value.copy()
+            value[key] = self.spoiled(value[key])
+            return value
+        if isinstance(value, list) and self.pick([True, False]):
+            return value * self.times(len(ascii(value)))
+        return self.value(1)
+
+    def routed_body(self):
+        path, body, fields = self.pick(ROUTES)
+        more = self.several(lambda: (self.pick(list(fields)), self.value(1)))
+        return path, self.spoiled(body) if self.pick([True, False]) else body | dict(more)

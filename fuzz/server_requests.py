@@ -29,14 +29,15 @@ ASK = {"messages": [{"role": "user", "content": "a"}]}
 # So hot that the model wanders all over a grammar.
 WANDER = {"prompt": "a", "max_tokens": 48, "temperature": 50, "seed": 1}
 
-model = scripted.write(Path("model"), ["a", "b"], template=TEMPLATE, context=256)
-app = server.create_app(citric_rs.load(model, threads=1), server.Settings("fuzzed"))
+model = scripted.write(Path("model"), ["a", "b"], template=TEMPLATE, context=1024)
+llm = citric_rs.load(model, threads=1)
+app = server.create_app(llm, server.Settings("fuzzed"))
 client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 loop = asyncio.new_event_loop()
 
 
-def post(body):
-    path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+def post(body, path=None):
+    path = path or ("/v1/completions" if "prompt" in body else "/v1/chat/completions")
     content = json.dumps(body)
     if "FUZZ_SHOW" in os.environ:
         print(len(content), content[:1000], "...", content[-500:], flush=True)
@@ -74,7 +75,7 @@ def check_schema(schema):
 
 def test(data):
     shapes = Shapes(data)
-    match shapes.pick(["pattern", "schema", "body"]):
+    match shapes.pick(["pattern", "schema", "body", "route"]):
         case "pattern":
             constrained({"regex": shapes.pattern()})
         case "schema":
@@ -84,6 +85,11 @@ def test(data):
             for fields in shapes.several(shapes.field):
                 body |= fields
             post(body)
+        case "route":
+            path, body = shapes.routed_body()
+            llm.chat_template = shapes.pick([TEMPLATE, scripted.TEMPLATE])
+            post(body, path)
+            llm.chat_template = TEMPLATE
 
 
 if __name__ == "__main__":

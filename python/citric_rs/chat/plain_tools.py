@@ -16,7 +16,8 @@ _INSTRUCTIONS = """You are a helpful assistant with these tools:
 
 To call a tool, reply with only JSON: {{"name": "tool_name", "arguments": {{"parameter": "value"}}}}
 If no tool fits, answer in plain words."""
-_AFTER_RESULTS = "Answer me in a sentence with this, unless you need another tool."
+# Without this, or with any mention of tools, SmolLM2-360M answers a result with another call.
+_AFTER_RESULTS = "Tell me the answer in a sentence."
 
 _SIGNATURE_KEYS = {"type", "title", "description", "properties", "required", "$schema"}
 

@@ -43,9 +43,13 @@ def _read_by_position(text: str, tools: Mapping[str, Schema]) -> list[Call]:
     properties = tools.get(name, {}).get("properties")
     if not isinstance(properties, Mapping):
         return []
-    values: list[str] = []
-    while len(values) < len(properties) and (value := _VALUE.match(rest)):
-        values.append(value[1])
+    named = []
+    for key in properties:
+        if not (value := _VALUE.match(rest)):
+            break
+        named.append(f"{key}={value[1]}")
         rest = rest[value.end() :]
-    named = "".join(f"{key}={value}," for key, value in zip(properties, values, strict=False))
-    return read_calls(f"{name}({named}{rest}", tools)
+    match read_calls(f"{name}({','.join(named)}) {name}({rest}", tools):
+        case [(_, by_position), (_, by_name)] if not by_position.keys() & by_name.keys():
+            return [(name, by_position | by_name)]
+    return []
