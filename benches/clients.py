@@ -5,7 +5,7 @@ Each does chat, a typed result and a tool's round trip. They are no dependencies
     pip install langchain langchain-openai langchain-anthropic litellm openai-agents \\
         'pydantic-ai-slim[openai,anthropic]'
 
-A small model may answer wrongly, or without the tool, so the table counts the tries that went right.
+A small model may answer wrongly, or without the tool, so the table counts the good tries.
 A request that the server refuses, or any other error, ends the run.
 """
 

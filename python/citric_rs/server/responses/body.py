@@ -168,11 +168,14 @@ class ResponsesBody(ChatDialect):
                 case _Message():
                     add("system" if item.role == "developer" else item.role, item.content)
                 case _Thought():
-                    turn, texts = add("assistant"), (it.text for it in item.content or item.summary)
-                    turn["reasoning"] = "\n\n".join(filter(None, (turn.get("reasoning"), *texts)))
+                    thoughts = (it.text for it in item.content or item.summary)
+                    add("assistant").setdefault("reasoning", []).extend(thoughts)
                 case _Call():
                     call = {"id": item.call_id, "name": item.name, "arguments": item.arguments}
                     add("assistant").setdefault("tool_calls", []).append(call)
                 case _Result():
                     add("tool", item.output, tool_call_id=item.call_id)
+        for turn in chat:
+            if "reasoning" in turn:
+                turn["reasoning"] = "\n\n".join(turn["reasoning"])
         return chat
