@@ -22,9 +22,6 @@ from citric_rs.bench import measure
 
 STEPS, CONTEXT = 9, 256
 
-# A meeting of two workers passes at least these lines, one after the other: the news of the
-# phase, the share, the meeting's own count, and the report.
-LINES_IN_A_MEETING = 4
 # The leader writes and scans all shares without waiting for each, so this many misses overlap.
 OVERLAP = 8
 
@@ -90,10 +87,8 @@ def replay(items: Sequence[float], speeds: Sequence[float], line: float) -> floa
     # A follower needs two lines before it can begin: the news, and the job.
     starts = [posted] + [posted + 2 * line] * (workers - 1)
     deque(heapq.merge(*itertools.starmap(work, enumerate(starts))), maxlen=0)
-    counted = 0.0
-    for report in sorted(reports):  # They all go to one line, in turn.
-        counted = max(counted, report) + line
-    return counted
+    # A report takes its line from the leader, who then reads it back.
+    return max(reports) + 2 * line
 
 
 @click.command(help=__doc__)
@@ -101,7 +96,7 @@ def replay(items: Sequence[float], speeds: Sequence[float], line: float) -> floa
 @click.option("--workers", "counts", multiple=True, default=(4, 8, 16, 32, 64), show_default=True)
 @click.option("--shortlist", type=int, help="The sketch's, for a model with random weights.")
 def main(model: str, counts: Sequence[int], shortlist: int | None) -> None:
-    line = 1 / _core.limits(2)["meetings_per_second"] / LINES_IN_A_MEETING
+    line = statistics.median(_core.cache_line_seconds() for _ in range(9))
     rows = []
     for workers in counts:
         phases = record(model, workers, shortlist)

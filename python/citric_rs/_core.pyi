@@ -112,7 +112,10 @@ def check_kernels() -> list[KernelCheck]:
     """Compares each kernel that this CPU can run with the plain reference."""
 
 def limits(threads: int | None = None) -> dict[str, Any]:
-    """Measures `read_bytes_per_second`, `macs_per_second` and `meetings_per_second`."""
+    """Measures `read_bytes_per_second` and `macs_per_second` on this machine."""
+
+def cache_line_seconds() -> float:
+    """Measures how long a cache line takes from one core to another. It needs two idle cores."""
 
 def gguf_metadata(path: str | PathLike[str]) -> dict[str, Any]:
     """The keys and values of any GGUF file, even one that holds only a vocabulary."""

@@ -14,9 +14,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 def silence(module):
     """Its layers then add nothing to the residual stream, and its norms keep directions."""
     for name, tensor in module.state_dict().items():
-        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
-            tensor.zero_()
-        elif name.endswith("per_layer_projection.weight"):
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "layer_projection.weight")):
             tensor.zero_()
         elif "norm" in name or name.endswith("layer_scalar"):
             tensor.fill_(1)

@@ -106,7 +106,8 @@ impl Checkpoint {
 
     /// Whether a bias or a norm's weights can make a few of a key's coordinates dwarf the rest.
     pub fn has_uneven_keys(&self) -> bool {
-        self.stored.layers.iter().any(Layer::has_uneven_keys)
+        !self.layout.features.keys_suit_int8
+            && self.stored.layers.iter().any(Layer::has_uneven_keys)
     }
 
     fn open_file(path: &Path, overlay: Option<&Path>) -> Result<Self> {

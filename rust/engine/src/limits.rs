@@ -1,4 +1,4 @@
-//! The rates that bound a model's speed on this machine.
+//! The two rates that bound a model's speed on this machine.
 
 use std::time::Instant;
 
@@ -15,8 +15,6 @@ const PIECE_BYTES: usize = 2 << 20;
 const ARITHMETIC_PIECES: usize = 32;
 const ARITHMETIC_ROUNDS: usize = 100_000;
 
-const PHASES: usize = 2000;
-
 const ATTEMPTS: usize = 7;
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -24,8 +22,6 @@ pub struct Limits {
     pub read_bytes_per_second: f64,
     /// Multiply-adds of bytes.
     pub macs_per_second: f64,
-    /// Phases in which all workers only meet: they hear of it, wait for each other, and report.
-    pub meetings_per_second: f64,
 }
 
 impl Limits {
@@ -45,10 +41,6 @@ impl Limits {
                 read_bytes_per_second: best_rate(|| team.map(pieces.len(), read)),
                 macs_per_second: best_rate(|| {
                     team.map(ARITHMETIC_PIECES * team.threads(), multiply)
-                }),
-                meetings_per_second: best_rate(|| {
-                    (0..PHASES).for_each(|_| team.on_each_worker(|_| ()));
-                    vec![PHASES]
                 }),
             }
         }))

@@ -196,16 +196,33 @@ fn times_sigmoid<S: Simd>(s: S, x: S::F, z: S::F) -> S::F {
 /// `exp(x)` for `x` up to 88, within 3e-7 of its value. It is exactly zero from -88 down.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(s: S, x: S::F) -> S::F {
+    exp_each(s, [x])[0]
+}
+
+/// Each step waits for the one before, so several vectors go through them side by side.
+#[inline(always)]
+pub(crate) fn exp_each<S: Simd, const N: usize>(s: S, mut x: [S::F; N]) -> [S::F; N] {
     // ln 2 in two parts, the first so short that its product with `n` is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let x = s.max(s.splat(-88.0), x);
-    let n = s.round(s.mul(x, s.splat(LOG2_E)));
-    let rest = s.mul_add(n, s.splat(-LN_2[1]), s.mul_add(n, s.splat(-LN_2[0]), x));
-    let mut series = s.splat(1.0 / 720.0);
-    for term in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = s.mul_add(series, rest, s.splat(term));
+    let (mut n, mut series) = (x, [s.splat(1.0 / 720.0); N]);
+    for i in 0..N {
+        x[i] = s.max(s.splat(-88.0), x[i]);
+        n[i] = s.round(s.mul(x[i], s.splat(LOG2_E)));
     }
-    s.mul(series, s.pow2(n))
+    for part in LN_2 {
+        for i in 0..N {
+            x[i] = s.mul_add(n[i], s.splat(-part), x[i]);
+        }
+    }
+    for term in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        for i in 0..N {
+            series[i] = s.mul_add(series[i], x[i], s.splat(term));
+        }
+    }
+    for i in 0..N {
+        series[i] = s.mul(series[i], s.pow2(n[i]));
+    }
+    series
 }
 
 /// The largest magnitude in `x`, or NaN if any value is not finite.

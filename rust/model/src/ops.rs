@@ -20,7 +20,7 @@ pub struct Math {
     pub isa: Isa,
     pub eps: f32,
     pub activation: Activation,
-    residual_scale: f32,
+    pub residual_scale: f32,
     normed: PerWorker<Floats>,
 }
 

@@ -6,13 +6,13 @@ use citric_pool::Team;
 
 use crate::batch::{Batch, Span};
 use crate::cache::Cache;
+use crate::layers::Scratch;
 use crate::layers::attention::{Attention, AttentionLayer};
 use crate::layers::convolution::Convolution;
 use crate::layers::delta_net::DeltaNet;
 use crate::layers::experts::Experts;
 use crate::layers::per_layer::LayerInputs;
-use crate::layers::{Scratch, mlp};
-use crate::linear::{Input, Products};
+use crate::linear::{Input, Products, Residual};
 use crate::ops::{Math, Ops};
 use crate::profile::Profile;
 use crate::rows::Rows;
@@ -171,25 +171,20 @@ impl<M: Sync> Transformer<M> {
             layer_inputs.keep(&rows);
             x.keep(&rows);
         }
-        products.project(
-            ops,
-            Input::normed(&scratch.inner, sub_norm),
-            &[output],
-            &mut scratch.delta,
-        )?;
-        ops.add_residual(x, &scratch.delta, post_norm.as_ref());
+        let residual = Residual { x, norm: post_norm.as_ref(), delta: &mut scratch.delta };
+        products.project_add(ops, Input::normed(&scratch.inner, sub_norm), output, residual)?;
 
-        let post_norm = match &layer.ffn {
+        match &layer.ffn {
             Ffn::Mlp(weights) => {
-                mlp::run(ops, *products, weights, x, scratch)?;
-                &weights.post_norm
+                let norm = weights.post_norm.as_ref();
+                let residual = Residual { x, norm, delta: &mut scratch.delta };
+                products.add_mlp(ops, weights, &mut scratch.inner, residual)?;
             }
             Ffn::Experts(weights) => {
                 experts.run(ops, *products, weights, x, scratch)?;
-                &weights.post_norm
+                ops.add_residual(x, &scratch.delta, weights.post_norm.as_ref());
             }
-        };
-        ops.add_residual(x, &scratch.delta, post_norm.as_ref());
+        }
 
         if let Some(weights) = &layer.per_layer {
             layer_inputs.add(ops, *products, weights, index, x, scratch)?;

@@ -11,9 +11,9 @@ const SPIN: Duration = Duration::from_micros(30);
 const YIELD: Duration = Duration::from_micros(1000);
 
 /// A count that only rises, which threads can wait on.
-#[derive(Default)]
 pub struct Barrier {
-    count: Padded<AtomicUsize>,
+    /// The count is their sum. Threads that arrive together on one part would have to take turns.
+    parts: Vec<Padded<AtomicUsize>>,
     /// Threads that sleep on `wait_queue`, or are about to. Without any, `arrive` takes no lock.
     sleepers: AtomicUsize,
     /// Held by a sleeper from its last look at the count until it is in the queue.
@@ -22,9 +22,14 @@ pub struct Barrier {
 }
 
 impl Barrier {
+    pub fn new(parts: usize) -> Self {
+        let (sleepers, lock, wait_queue) = Default::default();
+        Self { parts: (0..parts).map(|_| Padded::default()).collect(), sleepers, lock, wait_queue }
+    }
+
     /// Raises the count. Whoever sees the new count also sees what this thread wrote before.
-    pub fn arrive(&self, amount: usize) {
-        self.count.0.fetch_add(amount, SeqCst);
+    pub fn arrive(&self, part: usize, amount: usize) {
+        self.parts[part].0.fetch_add(amount, SeqCst);
         order_for_loom();
         // A sleeper registers before its last look at the count, so one of us sees the other.
         if self.sleepers.load(SeqCst) > 0 {
@@ -36,7 +41,8 @@ impl Barrier {
 
     /// Waits until the count reaches `target`, and returns it.
     pub fn wait(&self, target: usize) -> usize {
-        let reached = || Some(self.count.0.load(SeqCst)).filter(|&count| count >= target);
+        let count = || self.parts.iter().map(|part| part.0.load(SeqCst)).sum::<usize>();
+        let reached = || Some(count()).filter(|&count| count >= target);
         // Under loom a thread looks once: it cannot model a loop that ends by the clock.
         if let Some(count) = if cfg!(loom) { reached() } else { poll_briefly(reached) } {
             return count;

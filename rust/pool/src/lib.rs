@@ -14,6 +14,8 @@ mod sync;
 mod team;
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 pub use memory::{HUGE_PAGE, HugeBuffer};
 pub use platform::{available_memory, default_threads};
@@ -69,6 +71,27 @@ impl Pool {
 
     pub fn threads(&self) -> usize {
         self.workers.current_num_threads()
+    }
+
+    /// The time that a cache line takes from the first worker's core to the second's.
+    ///
+    /// # Panics
+    /// If there is only one worker.
+    pub fn time_cache_line(&self) -> Duration {
+        const PASSES: usize = 20_000;
+        assert!(self.threads() > 1);
+        let passed = AtomicUsize::new(0);
+        let pass_on = |worker| {
+            for turn in (worker..PASSES).step_by(2).filter(|_| worker < 2) {
+                while passed.load(Relaxed) < turn {}
+                passed.store(turn + 1, Relaxed);
+            }
+        };
+        self.run(|team| {
+            let began = Instant::now();
+            team.on_each_worker(pass_on);
+            began.elapsed() / PASSES as u32
+        })
     }
 
     /// Runs `lead` on the first worker while the others stand by for its phases.

@@ -121,12 +121,12 @@ fn a_panic_reaches_the_leader_after_the_other_items_and_only_once() {
 #[test]
 fn a_sleeper_wakes_at_its_count_and_sees_what_came_before() {
     explore(4, || {
-        let shared = Arc::new((Barrier::default(), <[Cell; 2]>::default()));
+        let shared = Arc::new((Barrier::new(2), <[Cell; 2]>::default()));
         for index in 0..2 {
             let shared = shared.clone();
             thread::spawn(move || {
                 shared.1[index].0.set(7);
-                shared.0.arrive(1);
+                shared.0.arrive(index, 1);
             });
         }
         assert_eq!(shared.0.wait(2), 2);

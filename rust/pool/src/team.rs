@@ -63,8 +63,8 @@ impl WorkQueue {
             job: Padded::default(),
             shares: speeds.iter().map(|_| Padded::default()).collect(),
             speed_sums: (0..=speeds.len()).map(|worker| speeds[..worker].iter().sum()).collect(),
-            phases_posted: Barrier::default(),
-            items_done: Barrier::default(),
+            phases_posted: Barrier::new(1),
+            items_done: Barrier::new(speeds.len()),
             dismissed: AtomicBool::new(false),
             panic: Mutex::new(None),
         }
@@ -106,7 +106,7 @@ impl WorkQueue {
             done += 1;
         }
         if done > 0 {
-            self.items_done.arrive(done);
+            self.items_done.arrive(worker, done);
         }
     }
 
@@ -155,10 +155,10 @@ impl<'a> Team<'a> {
 
     /// Calls `job(worker)` on every worker, however long one takes to show up.
     pub fn on_each_worker(&self, job: impl Fn(usize) + Sync) {
-        let (met, threads) = (Barrier::default(), self.threads());
+        let (met, threads) = (Barrier::new(1), self.threads());
         self.post(|worker| worker, &|_, worker| {
             // Nobody can take a second item before all have their first.
-            met.arrive(1);
+            met.arrive(0, 1);
             met.wait(threads);
             job(worker);
         });
@@ -184,7 +184,7 @@ impl<'a> Team<'a> {
         for (worker, share) in queue.shares.iter().enumerate() {
             share.0.assign(edge(worker), edge(worker + 1));
         }
-        queue.phases_posted.arrive(1);
+        queue.phases_posted.arrive(0, 1);
         queue.work(0);
 
         self.items_posted.set(self.items_posted.get() + items);
@@ -208,6 +208,6 @@ impl<'a> Team<'a> {
 impl Drop for Team<'_> {
     fn drop(&mut self) {
         self.queue.dismissed.store(true, Release);
-        self.queue.phases_posted.arrive(1);
+        self.queue.phases_posted.arrive(0, 1);
     }
 }

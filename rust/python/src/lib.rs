@@ -26,7 +26,7 @@ mod module {
         engine::Engine,
         grammar::{Grammar, Vocabulary},
         layer_runner::{LayerRunner, Stream},
-        machine::{check_kernels, cpu, limits},
+        machine::{cache_line_seconds, check_kernels, cpu, limits},
         matrix::Matrix,
         packers::{pack_blocks, pack_trits, row_bytes},
         params::default_params,

@@ -39,3 +39,9 @@ pub fn limits(py: Python<'_>, threads: Option<Int>) -> PyResult<Bound<'_, PyAny>
     let limits = py.detach(|| Limits::measure(isa, threads)).map_err(raise)?;
     Ok(pythonize(py, &limits)?)
 }
+
+#[pyfunction]
+pub fn cache_line_seconds(py: Python<'_>) -> PyResult<f64> {
+    let time = || Ok(citric_pool::Pool::new(Some(2))?.time_cache_line().as_secs_f64());
+    py.detach(time).map_err(raise)
+}

@@ -51,7 +51,12 @@ const LLAMA: Family = Family {
 
 const GEMMA3: Family = Family {
     name: "gemma3",
-    features: Features { head_norms: true, post_norms: true, ..Features::NONE },
+    features: Features {
+        head_norms: true,
+        keys_suit_int8: true,
+        post_norms: true,
+        ..Features::NONE
+    },
     windows: Windows::AllButEvery(6),
     local_rope: true,
     scaled_embedding: true,
@@ -84,6 +89,7 @@ pub const GGUF_ASSISTANT: &str = "gemma4-assistant";
 const GEMMA4: Family = Family {
     name: "gemma4",
     features: Features {
+        keys_suit_int8: false,
         layer_scalar: true,
         sensitive_outputs: true,
         separate_experts: true,

@@ -21,6 +21,8 @@ pub struct Features {
     pub separate_experts: bool,
     /// Norms on each query head and key head.
     pub head_norms: bool,
+    /// Real weights have shown that an int8 cache suits its keys, in spite of those norms.
+    pub keys_suit_int8: bool,
     /// Norms on the inputs of `output` and `down`.
     pub sub_norms: bool,
     /// Norms on the results of `output` and `down`.
@@ -41,6 +43,7 @@ impl Features {
         choice_bias: false,
         separate_experts: false,
         head_norms: false,
+        keys_suit_int8: false,
         sub_norms: false,
         post_norms: false,
         layer_scalar: false,

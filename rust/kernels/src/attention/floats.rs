@@ -33,12 +33,7 @@ impl HeadLayout {
             product.run(s);
         }
 
-        let rows_of_states = states.chunks_exact_mut(self.state_len());
-        for (row, (scores, state)) in
-            scores.chunks_exact_mut(SEGMENT_TOKENS).zip(rows_of_states).enumerate()
-        {
-            [state[width], state[width + 1]] = segment.weigh(s, row, scores);
-        }
+        segment.weigh(s, scores, states, width);
 
         for (i, page) in segment.pages().iter().enumerate() {
             // Slots outside the segment's may hold anything, so they are skipped, not weighted by 0.

@@ -6,12 +6,12 @@
 use citric_formats::BLOCK;
 
 use super::page::{HeadLayout, PAGE_TOKENS};
-use super::segment::{Queries, SEGMENT_TOKENS, Segment, Work, fill_outside};
+use super::segment::{PAGES, Queries, SEGMENT_TOKENS, Segment, Work, fill_outside};
 use crate::block::Block;
 use crate::codes::BLOCK_QUADS;
-use crate::elementwise::{max_magnitude, update};
-use crate::inputs::{TINY, int8_factor};
-use crate::simd::Simd;
+use crate::elementwise::{dot, update};
+use crate::inputs::TINY;
+use crate::simd::{MAX_LANES, Simd};
 use crate::{Inputs, Rounding};
 
 const QUERY_ROUNDING: Rounding = Rounding::Token { floor: TINY };
@@ -43,7 +43,8 @@ impl HeadLayout {
     pub(super) fn round_queries(&self, queries: Queries, work: &mut Work) {
         let (rows, words) =
             (queries.values.chunks_exact(self.head_dim), QUERY_ROUNDING.row_words(self.head_dim));
-        work.weights.resize(rows.len() * BLOCK_WORDS);
+        work.factors.resize((rows.len() * PAGES).next_multiple_of(MAX_LANES)).fill(1.0);
+        work.weights.resize(rows.len() * PAGES * BLOCK_WORDS);
         for (rounded, query) in
             work.queries.resize(rows.len() * words).chunks_exact_mut(words).zip(rows)
         {
@@ -58,7 +59,7 @@ impl HeadLayout {
         s: S,
         segment: &Segment,
         states: &mut [f32],
-        Work { scores, queries, weights }: &mut Work,
+        Work { scores, queries, factors, weights }: &mut Work,
     ) {
         let (width, state_len) = (self.width(), self.state_len());
         let (rows, weights) =
@@ -79,44 +80,60 @@ impl HeadLayout {
             );
         }
 
-        let rows_of_states = states.chunks_exact_mut(state_len);
-        for (row, (scores, state)) in
-            scores.chunks_exact_mut(SEGMENT_TOKENS).zip(rows_of_states).enumerate()
-        {
-            state[..width].fill(0.0);
-            [state[width], state[width + 1]] = segment.weigh(s, row, scores);
-            for (weights, &page) in scores.chunks_exact_mut(PAGE_TOKENS).zip(segment.pages()) {
-                update!(s, weight in weights, scale in scales(page)[1] => s.mul(weight, scale));
-            }
-            // The scales of slots that were never written may be NaN.
-            fill_outside(
-                &mut scores[..segment.pages().len() * PAGE_TOKENS],
-                segment.seen_by(row),
-                0.0,
-            );
+        segment.weigh(s, scores, states, width);
+        let mut value_scales = [[0.0; PAGE_TOKENS]; PAGES];
+        for (own, &page) in value_scales.iter_mut().zip(segment.pages()) {
+            *own = scales(page)[1];
         }
+        // The scales of slots that were never written may be NaN.
+        fill_outside(value_scales.as_flattened_mut(), segment.slots.clone(), 0.0);
+        round_weights(s, scores, &value_scales[..segment.pages().len()], factors, weights);
 
         for (i, page) in segment.pages().iter().enumerate() {
-            for (block, scores) in weights.iter_mut().zip(scores.chunks_exact(SEGMENT_TOKENS)) {
-                round_weights(s, &scores.as_chunks().0[i], block);
-            }
             let values =
                 Lines { bytes: &page[self.values_start()..], upcoming: segment.after_values(i) };
-            for_tiles!(rows, add_values::<S>(s, values, weights, states, state_len));
+            for_tiles!(rows, add_values::<S>(s, values, &weights[i * rows..], states, state_len));
         }
     }
 }
 
+/// Multiplies each query's weights by the values' scales, and rounds them into `blocks`.
 #[inline(always)]
-fn round_weights<S: Simd>(s: S, weights: &[f32; BLOCK], block: &mut Block) {
-    let factor = int8_factor(max_magnitude(s, weights), TINY);
-    for (at, chunk) in (0..).step_by(S::LANES).zip(weights.chunks_exact(S::LANES)) {
-        // SAFETY: a block is a whole number of vectors.
-        unsafe {
-            s.store_i8(block.values.as_mut_ptr().add(at), s.mul(s.read(chunk), s.splat(factor)))
-        };
+fn round_weights<S: Simd>(
+    s: S,
+    weights: &mut [f32],
+    value_scales: &[[f32; PAGE_TOKENS]],
+    factors: &mut [f32],
+    blocks: &mut [Block],
+) {
+    let weights = bytemuck::cast_slice_mut::<_, [[f32; PAGE_TOKENS]; PAGES]>(weights);
+    let (rows, used) = (weights.len(), weights.len() * value_scales.len());
+    let pages = value_scales.iter().zip(factors.chunks_exact_mut(rows));
+    for (page, (scales, largest)) in pages.enumerate() {
+        for (weights, largest) in weights.iter_mut().zip(largest) {
+            let mut max = s.splat(TINY);
+            for at in (0..PAGE_TOKENS).step_by(S::LANES) {
+                let scaled = s.mul(s.read(&weights[page][at..]), s.read(&scales[at..]));
+                s.write(&mut weights[page][at..], scaled);
+                max = s.max(max, scaled);
+            }
+            *largest = s.max_lanes(max);
+        }
     }
-    block.scale = factor.recip();
+    update!(s, largest in &mut factors[..used.next_multiple_of(S::LANES)] => s.div(s.splat(127.0), largest));
+    let pages = blocks[..used].chunks_exact_mut(rows).zip(factors.chunks_exact(rows));
+    for (page, (blocks, factors)) in pages.enumerate() {
+        // A value that is not finite has a NaN scale, which must show in the results.
+        let poison = dot(s, &value_scales[page], &[0.0; PAGE_TOKENS]);
+        for ((block, factor), weights) in blocks.iter_mut().zip(factors).zip(&*weights) {
+            for at in (0..PAGE_TOKENS).step_by(S::LANES) {
+                let scaled = s.mul(s.read(&weights[page][at..]), s.splat(*factor));
+                // SAFETY: a block is as long as a page, and a whole number of vectors.
+                unsafe { s.store_i8(block.values.as_mut_ptr().add(at), scaled) };
+            }
+            block.scale = factor.recip() + poison;
+        }
+    }
 }
 
 impl Lines<'_> {

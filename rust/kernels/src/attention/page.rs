@@ -153,7 +153,9 @@ impl HeadLayout {
         slot: usize,
         [key, value]: [&[f32]; 2],
     ) {
-        let factors = [key, value].map(|x| int8_factor(max_magnitude(s, x), TINY));
+        // In a closure, the intrinsics would be compiled without the CPU's features, and not inlined.
+        let factors =
+            [int8_factor(max_magnitude(s, key), TINY), int8_factor(max_magnitude(s, value), TINY)];
         let (keys, scales) = keys.split_at_mut(PAGE_TOKENS * self.width());
         let scales = bytemuck::cast_slice_mut::<_, [f32; PAGE_TOKENS]>(scales);
         (scales[0][slot], scales[1][slot]) = (factors[0].recip(), factors[1].recip());

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use super::page::{HeadLayout, PAGE_TOKENS};
 use crate::Floats;
-use crate::elementwise::exp;
-use crate::simd::Simd;
+use crate::elementwise::exp_each;
+use crate::simd::{MAX_LANES, Simd};
 
 pub const SEGMENT_TOKENS: usize = 128;
-const PAGES: usize = SEGMENT_TOKENS / PAGE_TOKENS;
+pub const PAGES: usize = SEGMENT_TOKENS / PAGE_TOKENS;
 
 /// About how far ahead the cache is prefetched.
 const READ_AHEAD: usize = 6 << 10;
@@ -33,8 +33,10 @@ pub fn visible(tokens: Range<usize>, window: Option<usize>) -> Range<usize> {
 pub struct Work {
     /// `[query][SEGMENT_TOKENS]`
     pub scores: Floats,
-    /// For an int8 cache, the rounded queries and the rounded weights of one page.
+    /// For an int8 cache: the rounded queries; each one's factor for rounding its weights of each
+    /// page; and the rounded weights, `[page][query]`.
     pub queries: Floats,
+    pub factors: Floats,
     pub weights: Floats,
 }
 
@@ -113,24 +115,41 @@ impl<'a> Segment<'a> {
         slot(seen.start)..slot(seen.end)
     }
 
-    /// Replaces a query's scores by `exp(score - max)`, or by 0 where it cannot see. Returns `max`
-    /// and their sum.
+    /// Replaces each query's scores by `exp(score - max)`, or by 0 where it cannot see. Starts its
+    /// state with `width` zeros, `max` and their sum.
+    ///
+    /// Here and in the callers, short passes over all queries let the CPU overlap their long chains.
     #[inline(always)]
-    pub fn weigh<S: Simd>(&self, s: S, query: usize, scores: &mut [f32]) -> [f32; 2] {
-        let scores = &mut scores[..self.count * PAGE_TOKENS];
-        fill_outside(scores, self.seen_by(query), f32::NEG_INFINITY);
-        // Starting from a finite number makes the weights of a fully masked row 0, not NaN.
-        let mut max = s.splat(f32::MIN);
-        for chunk in scores.chunks_exact(S::LANES) {
-            max = s.max(s.read(chunk), max);
+    pub fn weigh<S: Simd>(&self, s: S, scores: &mut [f32], states: &mut [f32], width: usize) {
+        const SIDE_BY_SIDE: usize = 4;
+        let scores = scores.as_chunks_mut::<SEGMENT_TOKENS>().0;
+        let (run, state_len) = (SIDE_BY_SIDE * S::LANES, width + MAX_LANES);
+        let len = (self.count * PAGE_TOKENS).next_multiple_of(run);
+        for (query, state) in states.chunks_exact_mut(state_len).enumerate() {
+            let scores = &mut scores[query][..len];
+            fill_outside(scores, self.seen_by(query), f32::NEG_INFINITY);
+            // Starting from a finite number makes the weights of a fully masked row 0, not NaN.
+            let mut max = s.splat(f32::MIN);
+            for chunk in scores.chunks_exact(S::LANES) {
+                max = s.max(s.read(chunk), max);
+            }
+            state[..width].fill(0.0);
+            state[width] = s.max_lanes(max);
         }
-        let (max, mut sum) = (s.max_lanes(max), s.splat(0.0));
-        for chunk in scores.chunks_exact_mut(S::LANES) {
-            let weights = exp(s, s.sub(s.read(chunk), s.splat(max)));
-            sum = s.add(sum, weights);
-            s.write(chunk, weights);
+        for (scores, state) in scores.iter_mut().zip(states.chunks_exact_mut(state_len)) {
+            let (max, mut sum) = (s.splat(state[width]), s.splat(0.0));
+            for run in scores[..len].chunks_exact_mut(run) {
+                let mut exponents = [max; SIDE_BY_SIDE];
+                for (i, exponent) in exponents.iter_mut().enumerate() {
+                    *exponent = s.sub(s.read(&run[i * S::LANES..]), max);
+                }
+                for (chunk, weights) in run.chunks_exact_mut(S::LANES).zip(exp_each(s, exponents)) {
+                    sum = s.add(sum, weights);
+                    s.write(chunk, weights);
+                }
+            }
+            state[width + 1] = s.sum_lanes(sum);
         }
-        [max, s.sum_lanes(sum)]
     }
 }
 

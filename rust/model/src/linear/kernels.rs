@@ -1,14 +1,21 @@
 //! The products of a loaded model, each in two phases: round the input, then multiply.
+//!
+//! Where a strip's results need no others, its item also adds them to the residual stream or rounds
+//! them for the next product. That saves a phase, which for one row would be serial.
 
 use std::convert::Infallible;
 use std::ops::Range;
 
-use citric_checkpoint::{Expert, Linear, Projection, Role};
-use citric_kernels::{Inputs, Isa};
+use citric_checkpoint::{Expert, Linear, Mlp, Projection, Role};
+use citric_kernels::matrix::STRIP;
+use citric_kernels::{Inputs, Isa, Rounding};
 use citric_pool::PerWorker;
 
 use super::experts::ExpertKernels;
-use super::{Input, Matrix, Products, Rounded, Routes, Workspace, fill_strips, joint_width};
+use super::strips::even_share;
+use super::{
+    Input, Matrix, Products, Residual, Rounded, Routes, Workspace, fill_strips, joint_width,
+};
 use crate::ops::Ops;
 use crate::rows::Rows;
 
@@ -19,6 +26,8 @@ pub struct Kernels {
     isa: Isa,
     /// One for each matrix of a product, should each have an input form of its own.
     rounded: [Rounded; MOST_LINEARS],
+    /// An MLP's gated product.
+    gated: Rounded,
     workspaces: PerWorker<Workspace>,
     experts: ExpertKernels,
 }
@@ -29,6 +38,7 @@ impl Kernels {
         Self {
             isa,
             rounded,
+            gated: Rounded::new(isa, threads),
             workspaces: PerWorker::new(threads, Workspace::default),
             experts: ExpertKernels::new(isa, threads),
         }
@@ -57,6 +67,60 @@ impl Kernels {
 
     fn inputs(&self, source: usize, tokens: Range<usize>) -> Inputs<'_> {
         self.rounded[source].inputs().slice(tokens)
+    }
+
+    /// Leaves `activation(gate(x)) * up(x)` in `self.gated`.
+    fn gate_and_round(&mut self, ops @ Ops { team, math, .. }: Ops, mlp: &Mlp<Matrix>, x: &Rows) {
+        let Mlp { norm, gate, up, .. } = mlp;
+        let [gate_source, up_source, ..] = self.round(ops, Input::normed(x, norm), &[gate, up]);
+        let Self { isa, rounded, gated, workspaces, .. } = self;
+        let out = gated.blocks_mut(x.len(), gate.weight.layout.rows());
+        let (width, words) = (out.width(), Rounding::Blocks.row_words(STRIP));
+        team.for_each_tile(
+            out.values(),
+            width,
+            [even_share(x.len()), words],
+            |mut tile, worker| {
+                let (mut workspace, strip) = (workspaces.get(worker), tile.cols().start / words);
+                let inputs = |source: usize| rounded[source].inputs().slice(tile.rows());
+                workspace.project(*isa, 0, gate, strip, inputs(gate_source));
+                workspace.project(*isa, 1, up, strip, inputs(up_source));
+                for (token, block) in tile.rows().zip(workspace.gate_and_round(math).chunks(words))
+                {
+                    tile.row(token).copy_from_slice(block);
+                }
+            },
+        );
+        ops.lap(Phases::of(gate.weight.role).product);
+    }
+
+    fn add_product(&self, ops: Ops, inputs: Inputs, linear: &Linear<Matrix>, residual: Residual) {
+        let (Ops { team, math, .. }, Residual { x, norm, delta }) = (ops, residual);
+        let (isa, tokens, width) = (self.isa, x.len(), x.width());
+        if norm.is_some() {
+            fill_strips(
+                team,
+                &self.workspaces,
+                delta.reshape(tokens, width),
+                |space, strip, tokens| space.project(isa, 0, linear, strip, inputs.slice(tokens)),
+            );
+            ops.add_residual(x, delta, norm);
+        } else {
+            team.for_each_tile(
+                x.values(),
+                width,
+                [even_share(tokens), STRIP],
+                |mut tile, worker| {
+                    let (mut workspace, strip) =
+                        (self.workspaces.get(worker), tile.cols().start / STRIP);
+                    let sums = workspace.project(isa, 0, linear, strip, inputs.slice(tile.rows()));
+                    for (token, sums) in tile.rows().zip(sums) {
+                        isa.add_scaled(tile.row(token), math.residual_scale, sums);
+                    }
+                },
+            );
+        }
+        ops.lap(Phases::of(linear.weight.role).product);
     }
 }
 
@@ -108,6 +172,35 @@ impl Products<Matrix> for Kernels {
         });
         ops.lap(Phases::of(gate.weight.role).product);
         Ok(())
+    }
+
+    fn project_add(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        linear: &Linear<Matrix>,
+        residual: Residual,
+    ) -> Result<(), Infallible> {
+        self.round(ops, input, &[linear]);
+        self.add_product(ops, self.rounded[0].inputs(), linear, residual);
+        Ok(())
+    }
+
+    fn add_mlp(
+        &mut self,
+        ops: Ops,
+        mlp @ Mlp { norm, gate, up, sub_norm, down, .. }: &Mlp<Matrix>,
+        gated: &mut Rows,
+        residual: Residual,
+    ) -> Result<(), Infallible> {
+        let has_whole_strips = gate.weight.layout.rows().is_multiple_of(STRIP);
+        if sub_norm.is_none() && down.weight.input_form.is_blockwise() && has_whole_strips {
+            self.gate_and_round(ops, mlp, residual.x);
+            self.add_product(ops, self.gated.inputs(), down, residual);
+            return Ok(());
+        }
+        self.project_gated(ops, Input::normed(residual.x, norm), gate, up, gated)?;
+        self.project_add(ops, Input::normed(gated, sub_norm), down, residual)
     }
 
     fn run_experts(

@@ -11,7 +11,7 @@ mod strips;
 
 pub use kernels::Kernels;
 pub use matrix::Matrix;
-pub use products::{Input, Products, joint_width};
+pub use products::{Input, Products, Residual, joint_width};
 pub use rounded::{InputForm, Rounded};
 pub use routes::Routes;
 pub use storage::Storage;

@@ -1,6 +1,6 @@
 //! What a forward pass asks of whoever multiplies by its matrices.
 
-use citric_checkpoint::{Expert, Linear, Norm};
+use citric_checkpoint::{Expert, Linear, Mlp, Norm};
 use citric_kernels::matrix::STRIP;
 
 use super::Routes;
@@ -31,6 +31,24 @@ impl<'a> Input<'a> {
     }
 }
 
+/// The residual stream, as the destination of a product.
+pub struct Residual<'a> {
+    pub x: &'a mut Rows,
+    /// On the product.
+    pub norm: Option<&'a Norm>,
+    /// Holds the product, where that cannot be added piece by piece.
+    pub delta: &'a mut Rows,
+}
+
+impl Residual<'_> {
+    /// Adds the product that `write` leaves in `delta`.
+    pub fn add<E>(self, ops: Ops, write: impl FnOnce(&mut Rows) -> Result<(), E>) -> Result<(), E> {
+        write(self.delta)?;
+        ops.add_residual(self.x, self.delta, self.norm);
+        Ok(())
+    }
+}
+
 /// Multiplies by matrices of type `M`. `out` gets a row for each row of the input, in its order.
 pub trait Products<M> {
     type Error;
@@ -53,6 +71,29 @@ pub trait Products<M> {
         up: &Linear<M>,
         out: &mut Rows,
     ) -> Result<(), Self::Error>;
+
+    /// `x += norm(linear(input))`, by way of `delta` if need be.
+    fn project_add(
+        &mut self,
+        ops: Ops,
+        input: Input,
+        linear: &Linear<M>,
+        residual: Residual,
+    ) -> Result<(), Self::Error> {
+        residual.add(ops, |delta| self.project(ops, input, &[linear], delta))
+    }
+
+    /// Adds `down(gated)` to the residual stream, with [`Self::project_gated`] giving `gated`.
+    fn add_mlp(
+        &mut self,
+        ops: Ops,
+        Mlp { norm, gate, up, sub_norm, down, .. }: &Mlp<M>,
+        gated: &mut Rows,
+        residual: Residual,
+    ) -> Result<(), Self::Error> {
+        self.project_gated(ops, Input::normed(residual.x, norm), gate, up, gated)?;
+        self.project_add(ops, Input::normed(gated, sub_norm), down, residual)
+    }
 
     /// Takes the rows of `input` through their experts. `out` gets a row for each slot of `routes`.
     fn run_experts(

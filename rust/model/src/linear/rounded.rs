@@ -38,6 +38,11 @@ impl InputForm {
         Self { map: map.cloned(), rounding }
     }
 
+    /// Whether each block of an input can be rounded without the others.
+    pub fn is_blockwise(&self) -> bool {
+        self.rounding == Rounding::Blocks && self.map.is_none()
+    }
+
     /// Whether one rounding of an input serves both.
     pub fn is_same(&self, other: &Self) -> bool {
         self.rounding == other.rounding
@@ -89,6 +94,12 @@ impl Rounded {
             },
         );
         self.inputs()
+    }
+
+    /// The words for `len` rows of `cols` values, for the caller to write in [`Rounding::Blocks`].
+    pub fn blocks_mut(&mut self, len: usize, cols: usize) -> &mut Rows {
+        (self.cols, self.rounding) = (cols, Rounding::Blocks);
+        self.rows.reshape(len, self.rounding.row_words(cols))
     }
 
     pub fn inputs(&self) -> Inputs<'_> {

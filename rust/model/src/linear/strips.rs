@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use citric_checkpoint::Linear;
 use citric_kernels::matrix::{self, Layout, STRIP, Strip};
-use citric_kernels::{Floats, Inputs, Isa};
+use citric_kernels::{Floats, Inputs, Isa, Rounding};
 use citric_pool::{PerWorker, Team, Tile};
 
 use super::Matrix;
@@ -59,6 +59,18 @@ impl Workspace {
         let [gates, ups] = &mut self.sums;
         math.isa.gate(math.activation, gates, ups);
         gates.as_chunks().0
+    }
+
+    /// The same, with each token's strip rounded as one block.
+    pub fn gate_and_round(&mut self, math: &Math) -> &[f32] {
+        self.gate(math);
+        let [gated, words] = &mut self.sums;
+        math.isa.round(
+            Rounding::Blocks,
+            gated,
+            words.resize(Rounding::Blocks.row_words(gated.len())),
+        );
+        words
     }
 }
 
