@@ -111,7 +111,7 @@ def edit(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-def write_gguf(folder, reply, *, control=(), keys=()):
+def write_gguf(folder, reply, *, control=(), keys=(), model_keys=()):
     """The model of `write` as a GGUF file. `keys` are without the prefix `tokenizer.`."""
     import gguf
 
@@ -140,4 +140,5 @@ def write_gguf(folder, reply, *, control=(), keys=()):
         "attention.layer_norm_rms_epsilon": 1e-5,
     }
     prefixed = {f"tokenizer.{key}": value for key, value in (vocabulary | dict(keys)).items()}
-    return tiny_gguf.Gguf("llama", shape | prefixed, tensors).save(folder / "model.gguf")
+    all_keys = shape | dict(model_keys) | prefixed
+    return tiny_gguf.Gguf("llama", all_keys, tensors).save(folder / "model.gguf")

@@ -22,6 +22,7 @@ class Config(TypedDict):
     bos_token: int | None
     has_experts: bool
     is_draft_head: bool
+    has_head: bool
     needs_bos: bool
     stop_tokens: list[int]
 
@@ -43,6 +44,7 @@ class KernelCheck(TypedDict):
 class Info(TypedDict):
     architecture: str
     vocab_size: int
+    hidden_size: int
     context: int
     isa: str
     threads: int
@@ -120,6 +122,9 @@ def cache_line_seconds() -> float:
 def gguf_metadata(path: str | PathLike[str]) -> dict[str, Any]:
     """The keys and values of any GGUF file, even one that holds only a vocabulary."""
 
+def float_tensors(path: str | PathLike[str]) -> list[Matrix]:
+    """The tensors of any safetensors file of floats. All but the matrices make one row."""
+
 def row_bytes(form: str, cols: int) -> int:
     """The bytes of a row's codes in a packed form, named as their tensor ends: `q4_0`, say."""
 
@@ -138,7 +143,7 @@ class Checkpoint:
     def __new__(
         cls, path: str | PathLike[str], overlay: str | PathLike[str] | None = None
     ) -> Checkpoint:
-        """`overlay` is a safetensors file of QTEA matrices, which replace the model's own."""
+        """`overlay` is a safetensors file of QTEA or float tensors to replace the model's own."""
 
     @staticmethod
     def open_draft(path: str | PathLike[str]) -> Checkpoint:
@@ -285,6 +290,13 @@ class Scoring:
         """Takes the answer, which is like `Update.logprobs`; None if it does not come in time."""
 
 @final
+class Embedding:
+    """A vector that is being worked out. Dropping it cancels the work."""
+
+    def wait(self, timeout: float | None = None) -> list[float] | None:
+        """Takes the answer; None if it does not come in time."""
+
+@final
 class Vocabulary:
     """A model's tokens, indexed for grammars."""
 
@@ -356,6 +368,9 @@ class Engine:
         self, context: Sequence[int], endings: Sequence[Sequence[int]], alternatives: int = 0
     ) -> Scoring:
         """Queues the scoring of each ending's tokens after `context`, which is computed once."""
+
+    def embed(self, token_ids: Sequence[int], weights: Sequence[float]) -> Embedding:
+        """Queues the weighted sum of the final norm's outputs for the last few tokens."""
 
     def compare_heads(self, token_ids: Sequence[int]) -> HeadComparison:
         """Picks a token after each position with both heads. Needs `head="sketch"`."""

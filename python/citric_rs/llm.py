@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from citric_rs import _core
 from citric_rs.chat import channels
 from citric_rs.chat.calls.form import CallForm
 from citric_rs.chat.format import ChatFormat
-from citric_rs.errors import CitricError, RequestError
+from citric_rs.errors import ModelError, RequestError
 from citric_rs.outputs import Chunk, Completion, Info
 from citric_rs.params import Keywords, Params
 from citric_rs.replies.channel_parser import ChannelParser
 from citric_rs.replies.parser import Parser, ReplyParser
 from citric_rs.replies.reply import Reply
-from citric_rs.support.converters import integer
+from citric_rs.sources.pooling import Pooling
+from citric_rs.support import converters, lists
+from citric_rs.support.converters import boolean, integer, shown
+from citric_rs.text import choices as choice_tokens
 from citric_rs.text.constraints import Compiled, Compiler, schema_source
 from citric_rs.text.detokenizer import Detokenizer
 
@@ -50,6 +55,8 @@ class LLM:
         tool_template: str | None = None,
         is_base_model: bool = False,
         recommended_sampling: Mapping[str, Any] | None = None,
+        pooling: Pooling | None = None,
+        name: str | None = None,
     ) -> None:
         self.engine = engine
         self.info = Info(**engine.info())
@@ -65,6 +72,15 @@ class LLM:
         self._tokenizer = tokenizer
         self._prompt_tokenizer = tokenizer and tokenizer.within(self.info.context)
         self._capacity = engine.capacity()
+        self._pooling = pooling or Pooling()
+        self._name = name
+
+    def __repr__(self) -> str:
+        info, name = self.info, f" {self._name!r}" if self._name else ""
+        return (
+            f"<LLM{name}: {info.architecture}, {info.parameters:,} parameters at "
+            f"{info.bits_per_weight:.3g} bits, context {info.context:,}, threads {info.threads}>"
+        )
 
     def generate(self, prompt: Prompt, **params: Unpack[Keywords]) -> Completion:
         """The whole reply to one prompt."""
@@ -82,19 +98,27 @@ class LLM:
         """As `stream`, for `async for`."""
         return self.submit(prompt, Params.parse(params)).astream()
 
-    def batch(self, prompts: Iterable[Prompt], **params: Unpack[Keywords]) -> list[Completion]:
-        """The replies to several prompts, made together and returned in order."""
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-            raise RequestError("batch takes a list of prompts; for one prompt, call generate")
-        parsed = Params.parse(params)
+    def batch(
+        self,
+        prompts: Iterable[Prompt],
+        each: Iterable[Keywords] | None = None,
+        **params: Unpack[Keywords],
+    ) -> list[Completion]:
+        """The replies to several prompts, made together and returned in order.
+
+        `each` has a dict for each prompt, whose parameters win over `params`.
+        """
+        prompts = lists.listed(
+            prompts, "batch takes a list of prompts; for one prompt, call generate"
+        )
+        common = Params.parse(params) if each is None else None
+        overrides = [] if each is None else lists.checked_overrides(each, len(prompts))
         replies: list[Reply] = []
         try:
             for index, prompt in enumerate(prompts):
-                try:
+                with lists.at_index("prompt", index):
+                    parsed = common or Params.parse({**params, **overrides[index]})
                     replies.append(self.submit(prompt, parsed))
-                except CitricError as error:
-                    error.args = (f"prompt at index {index}: {error}",)
-                    raise
             return Reply.complete(replies)
         finally:
             for reply in replies:
@@ -154,6 +178,64 @@ class LLM:
         """Each token's log-probability given those before it, `[n - 1]`."""
         return self.engine.score(self.prompt_ids(prompt, limited=True))
 
+    def classify(
+        self,
+        prompt: Prompt,
+        choices: Iterable[str],
+        *,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> dict[str, float]:
+        """Each choice's probability among the choices, in their order.
+
+        A choice is text that would follow the prompt. After messages, it is the whole reply.
+        """
+        choices = lists.checked_choices(choices)
+        if template_args is not None:
+            template_args = converters.variables("template_args", template_args)
+        context, endings = self._question(prompt, choices, dict(template_args or {}))
+        scores = iter(self.engine.score_endings(context, endings).wait() or ())
+        sums = [math.fsum(score for score, _ in islice(scores, len(it))) for it in endings]
+        best = max(sums)
+        odds = [math.exp(total - best) for total in sums]
+        whole = math.fsum(odds)
+        return {choice: it / whole for choice, it in zip(choices, odds, strict=True)}
+
+    def embed(
+        self, texts: Iterable[str | Sequence[int]], normalize: bool = True
+    ) -> NDArray[np.float32]:
+        """The final norm's output, pooled as the model's files say: `[n, hidden]`.
+
+        With `normalize`, each row has length 1.
+        """
+        import numpy as np
+
+        texts = lists.listed(texts, "embed takes a list of texts; for one text, pass [text]")
+        boolean("normalize", normalize)
+        self._pooling.check()
+        vectors = np.empty((len(texts), self.info.hidden_size), np.float32)
+        pending: list[_core.Embedding] = []
+        try:
+            for index, text in enumerate(texts):
+                with lists.at_index("text", index):
+                    ids = self.embedding_ids(text)
+                    pending.append(self.engine.embed(ids, self._pooling.weights(len(ids))))
+            for index, vector in enumerate(vectors):
+                vector[:] = pending[index].wait()
+        finally:
+            pending.clear()  # This cancels them, even if a traceback keeps the frame.
+        if normalize:
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+        return vectors
+
+    def embedding_ids(self, text: str | Sequence[int]) -> list[int]:
+        """The ids that `embed` reads. A string gets the end token that the tokenizer adds."""
+        if isinstance(text, bytes | Mapping) or not hasattr(text, "__len__") or _is_chat(text):
+            raise RequestError(f"a text is a str or a list of token ids, not {shown(text)}")
+        if len(text) == 0:
+            raise RequestError("the text is empty; give some text or token ids")
+        ids = self.prompt_ids(text, limited=True)
+        return ids + self._text_end if isinstance(text, str) else ids
+
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, after the model's BOS unless `add_special_tokens` is false."""
         return self.tokenizer.encode(text, add_special_tokens)
@@ -196,6 +278,7 @@ class LLM:
     @chat_template.setter
     def chat_template(self, template: str | None) -> None:
         self._chat_format = ChatFormat.of(template, self._tokenizer)
+        vars(self).pop("_turn_end", None)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -215,6 +298,51 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _question(
+        self, prompt: Prompt, choices: Sequence[str], variables: dict[str, Any]
+    ) -> choice_tokens.Question:
+        ids = self.prompt_ids(prompt, variables, limited=True)
+        tokenizer = self._encoder("classify", limited=True)
+        for choice in choices:
+            tokenizer.encode_prompt(choice)  # Refuses one that is far too long.
+        if _is_chat(prompt):
+            return choice_tokens.Question(
+                self._ids_before_answer(prompt, variables, ids, has_tools=False),
+                [choice_tokens.as_reply(tokenizer, it, self._turn_end) for it in choices],
+            )
+        if isinstance(prompt, str):
+            question = choice_tokens.after_text(tokenizer, prompt, ids, choices)
+            # The choices may have merged with a prompt's only token, and nothing can score that.
+            if question.context:
+                return question
+        return choice_tokens.Question(
+            ids, [choice_tokens.after_ids(tokenizer, it) for it in choices]
+        )
+
+    @cached_property
+    def _turn_end(self) -> int:
+        """The end token that the template writes after a reply, or else the model's first."""
+        if not self.stop_tokens:
+            raise ModelError(
+                "this model's files name no end token, so a reply cannot be scored whole; "
+                "give the prompt as a string"
+            )
+        chats = (
+            [{"role": "user", "content": "a"}, {"role": "assistant", "content": reply}]
+            for reply in "bc"
+        )
+        first, second = (self.prompt_ids(it, {"add_generation_prompt": False}) for it in chats)
+        after = first[choice_tokens.shared_length([first, second]) :]
+        return next((id_ for id_ in after if id_ in self.stop_tokens), self.stop_tokens[0])
+
+    @cached_property
+    def _text_end(self) -> list[int]:
+        """What follows a text that is embedded."""
+        tokenizer = self.tokenizer
+        added = tokenizer.encode("a")[len(tokenizer.encode_prompt("a")) :]
+        end = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))
+        return [end] if self._pooling.adds_end_token and end is not None else added
 
     def _grammar(self, params: Params, form: CallForm | None) -> Compiled | None:
         is_free = params.tool_choice in (None, "auto")

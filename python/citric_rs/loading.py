@@ -78,14 +78,16 @@ def load(
 
     source = Source.open(model, revision, checkpoint, pre_tokenizer)
     options["draft"] = drafts.choose(source, draft)
-    llm = _start(source, options, chat_template)
+    llm = _start(source, options, chat_template, os.fspath(model))
     _return_freed_memory()
     logger.info("loaded %s: %s", source.path, llm.info)
     return llm
 
 
-def _start(source: Source, options: dict[str, Any], chat_template: str | None) -> LLM:
+def _start(source: Source, options: dict[str, Any], chat_template: str | None, name: str) -> LLM:
     config, sampling = source.weights.config(), source.recommended_sampling()
+    if options["head"] == "auto" and config.get("has_head") is False:
+        options["head"] = "exact"  # A sketch would be built for nothing.
 
     # The engine loads without the GIL, which leaves it to the tokenizer.
     with ThreadPoolExecutor(1, "citric-tokenizer") as executor, progress.bars() as report:
@@ -114,6 +116,8 @@ def _start(source: Source, options: dict[str, Any], chat_template: str | None) -
         tool_template=None if chat_template or tokenizer is None else tokenizer.tool_template,
         is_base_model=not chat_template and source.is_base_model(tokenizer, template),
         recommended_sampling=sampling,
+        pooling=source.pooling(),
+        name=name,
     )
 
 

@@ -1,10 +1,30 @@
 """What the calls of `LLM` return."""
 
+import reprlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+def _brief(record: Any) -> str:
+    """A repr that leaves out empty fields, rounds floats and cuts long lists. Text stays whole."""
+    lists = reprlib.Repr()
+    lists.maxother = 200
+
+    def shown(value: Any) -> str:
+        if isinstance(value, float):
+            return repr(float(f"{value:.4g}"))
+        return lists.repr(value) if isinstance(value, list) else repr(value)
+
+    values = {it.name: getattr(record, it.name) for it in fields(record) if it.repr}
+    parts = (
+        f"{name}={shown(value)}"
+        for name, value in values.items()
+        if name == "text" or value not in (None, "", [])
+    )
+    return f"{type(record).__name__}({', '.join(parts)})"
 
 
 class _Record(Mapping[str, Any]):
@@ -43,6 +63,8 @@ class Info(_Record):
     """The weights that a token meets in the decoder's matrices: no embedding, no head."""
     mapped: bool = False
     """Whether the weights are mapped from the cache, and so shared with other processes."""
+    hidden_size: int = 0
+    """The length of an embedding."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +90,8 @@ class Stats(_Record):
     fallback_positions: int = 0
     """Tokens that it left to the exact head, as the quicker way."""
 
+    __repr__ = _brief
+
 
 @dataclass(frozen=True)
 class ToolCall(_Record):
@@ -87,6 +111,10 @@ class Logprob:
     top: list[tuple[int, float]]
     """The likeliest `(token_id, logprob)` pairs at this position, best first."""
 
+    def __repr__(self) -> str:
+        top = ", ".join(f"({id_}, {logprob:.4g})" for id_, logprob in self.top)
+        return f"Logprob(token_id={self.token_id}, logprob={self.logprob:.4g}, top=[{top}])"
+
 
 @dataclass(slots=True)
 class Chunk:
@@ -96,10 +124,12 @@ class Chunk:
     token_ids: list[int]
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
-    stats: Stats | None = None
+    stats: Stats | None = field(default=None, repr=False)
     tool_calls: list[ToolCall] = field(default_factory=list)
     """Each comes whole, once the model has finished writing it."""
     reasoning: str = ""
+
+    __repr__ = _brief
 
 
 @dataclass(slots=True)
@@ -110,7 +140,9 @@ class Completion:
     token_ids: list[int]
     finish_reason: FinishReason
     logprobs: list[Logprob] | None
-    stats: Stats
+    stats: Stats = field(repr=False)
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning: str | None = None
     """What the model thought before it answered."""
+
+    __repr__ = _brief

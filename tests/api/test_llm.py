@@ -154,3 +154,41 @@ def test_the_library_is_silent_and_imports_only_what_it_uses(tmp_path):
     command = [sys.executable, "-c", script, scripted.write(tmp_path, ["x"])]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_each_prompt_of_a_batch_may_have_parameters_of_its_own(saying):
+    llm = saying(["a", "b", "c", "d"])
+    each = [{}, {"max_tokens": 1}, {"stop": "b"}]
+    replies = llm.batch(iter("xyz"), each, max_tokens=3, temperature=0)
+    assert [reply.text for reply in replies] == ["abc", "a", "a"]
+
+
+@pytest.mark.parametrize(
+    ("each", "cause"),
+    [
+        ({"seed": 1}, "each must be a list"),
+        ([{}], "1 items for 2 prompts"),
+        ([{}, None], r"each\[1\] must be a dict"),
+        ([{}, {"sede": 1}], "prompt at index 1: unknown parameter 'sede'"),
+    ],
+)
+def test_bad_parameters_for_each_are_refused(saying, each, cause):
+    with pytest.raises(citric_rs.RequestError, match=cause):
+        saying(["a"]).batch(["x", "y"], each=each)
+
+
+def test_reprs_show_what_matters(saying):
+    llm = saying(["a"])
+    reply = llm.generate("x", max_tokens=100, temperature=0)
+    ids = f"{reply.token_ids[0]}, " * 6
+    assert repr(reply) == (
+        f"Completion(text='{'a' * 100}', token_ids=[{ids}...], finish_reason='length')"
+    )
+    first, last = llm.stream("x", max_tokens=1, temperature=0)
+    assert repr(first) == f"Chunk(text='a', token_ids={first.token_ids})"
+    assert repr(last) == "Chunk(text='', finish_reason='length')"
+    assert repr(citric_rs.Logprob(1, -1 / 3, [(2, -0.25)])) == (
+        "Logprob(token_id=1, logprob=-0.3333, top=[(2, -0.25)])"
+    )
+    assert repr(reply.stats).startswith("Stats(prompt_tokens=3, cached_tokens=0, ")
+    assert repr(llm).startswith("<LLM '") and "llama" in repr(llm) and "context 4,096" in repr(llm)

@@ -15,7 +15,8 @@ NAMES = {
         RequestError ContextOverflowError __version__""",
     "load": """model weights head kv kv_budget prefix_cache threads context revision chat_template
         pre_tokenizer sketch_candidates checkpoint""",
-    "LLM": "generate stream astream batch logits score tokenize detokenize prompt_ids close",
+    "LLM": """generate stream astream batch logits score tokenize detokenize prompt_ids close
+        classify embed embedding_ids""",
     "parameters": """max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty
         frequency_penalty logit_bias seed stop ignore_eos logprobs speculate json_schema regex tools
         tool_choice parallel_tool_calls template_args""",
@@ -26,7 +27,7 @@ NAMES = {
     "Stats": """prompt_tokens cached_tokens generated_tokens steps drafted_tokens accepted_tokens
         prefill_seconds decode_seconds""",
     "Info": """architecture vocab_size context isa threads head head_reason kv kv_budget
-        bits_per_weight bytes_per_token weight_bytes parameters matrix_weights""",
+        bits_per_weight bytes_per_token weight_bytes parameters matrix_weights hidden_size""",
     "convert": "model output weights bits calibration windows window_tokens revision threads",
     "commands": "run batch serve convert eval info check bench ids",
 }

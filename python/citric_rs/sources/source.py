@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from citric_rs import _core
 from citric_rs.chat import templates
 from citric_rs.errors import ModelError
-from citric_rs.sources import hub, recommended
+from citric_rs.sources import hub, pooling, recommended
 from citric_rs.support import side_files
 
 if TYPE_CHECKING:
@@ -99,6 +99,11 @@ class Source:
             return recommended.from_gguf(metadata)
         config = side_files.read_json(self.folder / "generation_config.json")
         return recommended.from_generation_config(config)
+
+    def pooling(self) -> pooling.Pooling:
+        if self.weights.metadata("general.architecture") is not None:
+            return pooling.from_gguf(self.weights.metadata)
+        return pooling.from_folder(self.folder)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -57,7 +57,7 @@ impl Checkpoint {
         Self::open_under(path, None)
     }
 
-    /// As [`Self::open`]. The QTEA matrices in `overlay` take the place of the model's own.
+    /// As [`Self::open`]. The QTEA matrices or float tensors in `overlay` take the place of the model's own.
     pub fn open_under(path: &Path, overlay: Option<&Path>) -> Result<Self> {
         let checkpoint = Self::open_any(path, overlay)?;
         let content = match checkpoint.config.draft_head {
@@ -173,14 +173,7 @@ impl Checkpoint {
     /// one row.
     pub fn float_tensors(&self) -> Option<Vec<Tensor>> {
         let is_plain = self.metadata.is_none() && self.layout.projections == Projections::Plain;
-        let tensor = |(name, entry): (&String, &Entry)| {
-            let len = entry.shape.iter().try_fold(1_usize, |len, &size| len.checked_mul(size))?;
-            let shape = if entry.shape.len() == 2 { entry.shape.clone() } else { vec![len] };
-            // Nothing has checked the tensors that the model does not use.
-            let is_sound = (1..=entry.bytes.len()).contains(&len);
-            let entry = is_sound.then(|| Entry { shape: shape.clone(), ..entry.clone() })?;
-            checks::checked(name, entry, &shape).ok()
-        };
+        let tensor = |(name, entry): (&String, &Entry)| checks::as_matrix(name, entry).ok();
         is_plain.then(|| self.entries.iter().map(tensor).collect())?
     }
 
@@ -213,6 +206,11 @@ impl Checkpoint {
         self.files.iter().map(|file| file.bytes.len()).sum()
     }
 
+    /// False for a model that was saved without its head. Its embedding table then stands in.
+    pub fn has_head(&self) -> bool {
+        !self.layout.is_headless
+    }
+
     /// Whether the projections are BitNet's master weights; see [`Tensor::ternarized`].
     pub fn has_master_weights(&self) -> bool {
         self.layout.projections == Projections::Masters
@@ -229,7 +227,7 @@ impl Checkpoint {
     }
 }
 
-/// Adds a file's QTEA matrices to `entries`, and takes out those that they replace.
+/// Adds a file's tensors to `entries`, and takes out those that they replace.
 fn lay_over(entries: &mut Entries, overlay: &Path) -> Result<MappedFile> {
     let (file, mut added) = (MappedFile::open(overlay)?, Entries::new());
     safetensors::add_tensors(&mut added, &file)?;

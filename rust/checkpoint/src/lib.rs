@@ -30,6 +30,7 @@ pub use model::weights::{
 };
 pub use read::fields::Metadata;
 pub use read::gguf::{END_TOKENS, gguf_metadata};
+pub use read::safetensors::float_tensors;
 pub use read::support::check_support;
 pub use tensor::Tensor;
 pub use tensor::encoding::Encoding;

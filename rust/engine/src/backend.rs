@@ -61,6 +61,9 @@ pub trait Backend: Send {
     /// Runs one ragged step. Its outputs are numbered from 0, in the order of the spans.
     fn forward(&mut self, team: &Team, spans: &[Span]) -> Result<(), Error>;
 
+    /// What the final norm made of an output.
+    fn hidden_state(&self, output: usize) -> &[f32];
+
     /// The exact head's logits, `[outputs.len(), vocab_size]`.
     fn logits(&mut self, team: &Team, outputs: &[usize]) -> Result<&mut [f32], Error>;
 
@@ -117,6 +120,10 @@ impl Backend for Model {
 
     fn forward(&mut self, team: &Team, spans: &[Span]) -> Result<(), Error> {
         Ok(Model::forward(self, team, spans)?)
+    }
+
+    fn hidden_state(&self, output: usize) -> &[f32] {
+        Model::hidden_state(self, output)
     }
 
     fn logits(&mut self, team: &Team, outputs: &[usize]) -> Result<&mut [f32], Error> {

@@ -14,9 +14,9 @@ use crate::draft::{
     DRAFT_SHORTLIST, Drafter, HeadRunner, LookupDrafter, ModelDrafter, ModelRunner,
 };
 use crate::driver::Driver;
-use crate::error::{check_tokens, panic_message};
+use crate::error::{check_tokens, panic_message, require};
 use crate::step::comparison::Comparison;
-use crate::step::evaluation::{Logits, Measure, Score};
+use crate::step::evaluation::{Logits, Measure, Pooled, Score};
 use crate::step::generation::Generation;
 use crate::step::scheduler::Scheduler;
 use crate::step::sequence::{Job, Sequence};
@@ -30,6 +30,7 @@ pub struct Engine {
     budget: Budget,
     threads: usize,
     prefix_cache: bool,
+    has_head: bool,
 }
 
 impl Engine {
@@ -43,7 +44,7 @@ impl Engine {
         progress: &Progress,
     ) -> Result<(Self, Info), Error> {
         let mut info = None;
-        let engine = Self::start_with_draft(settings, |team| {
+        let mut engine = Self::start_with_draft(settings, |team| {
             let mut model = Model::load(checkpoint, options, team, progress)?;
             info = Some(model.info().clone());
             if let Some(head) = draft.filter(|draft| draft.config().draft_head.is_some()) {
@@ -62,6 +63,7 @@ impl Engine {
                 draft.map(|draft| Model::load(draft, &options, team, progress)).transpose()?,
             ))
         })?;
+        engine.has_head = checkpoint.has_head();
         Ok((engine, info.expect("the model was loaded")))
     }
 
@@ -104,6 +106,7 @@ impl Engine {
             shape,
             budget,
             prefix_cache: settings.prefix_cache,
+            has_head: true,
         })
     }
 
@@ -149,7 +152,7 @@ impl Engine {
     /// The log-probability of each token but the first, given those before it.
     pub fn score(&self, mut tokens: Vec<u32>) -> Result<Pending<Vec<f32>>, Error> {
         self.check_prompt(&tokens)?;
-        let score = Score::new(tokens[1..].to_vec(), 0, |logprobs| logprobs.chosen);
+        let score = Score::new(&[tokens[1..].to_vec()], 0, |logprobs| logprobs.chosen);
         tokens.pop();
         if tokens.is_empty() {
             return self.ask(|_| Vec::new());
@@ -158,31 +161,39 @@ impl Engine {
     }
 
     /// The log-probabilities of each ending's tokens after `context`, one ending after the other.
-    /// The context is computed once.
+    /// The context is computed once, or found in the prefix cache.
     pub fn score_endings(
         &self,
-        mut context: Vec<u32>,
+        context: Vec<u32>,
         endings: &[Vec<u32>],
         alternatives: usize,
     ) -> Result<Pending<Vec<Logprobs>>, Error> {
         self.check_prompt(&context)?;
         Params { logprobs: Some(alternatives), ..Params::default() }
             .check(self.shape.vocab_size)?;
-        let targets = endings.concat();
-        check_tokens("an ending", &targets, self.shape.vocab_size)?;
+        check_tokens("an ending", endings.iter().flatten(), self.shape.vocab_size)?;
         // An ending's last token is only predicted, so it takes no place in the context.
-        let last = context.split_off(context.len() - 1);
-        let read = endings.iter().filter_map(|ending| ending.split_last());
-        let branches: Vec<_> = read.map(|(_, rest)| [&last, rest].concat()).collect();
-        let Some(longest) = branches.iter().max_by_key(|branch| branch.len()) else {
+        let read = endings.iter().filter_map(|ending| Some(ending.split_last()?.1));
+        let Some(longest) = read.clone().max_by_key(|branch| branch.len()) else {
             return self.ask(|_| Vec::new());
         };
-        self.check_prompt(&[&context[..], longest].concat())?;
+        self.check_prompt(&[&context, longest].concat())?;
 
-        let (promise, pending) = promise();
-        let score = Score::new(targets, alternatives, |logprobs| logprobs);
-        let mut sequence = self.sequence(context, false, Job::Evaluate(Box::new((score, promise))));
-        sequence.branch(branches);
+        let score = Score::new(endings, alternatives, |logprobs| logprobs);
+        let (mut sequence, pending) = self.evaluation(context, 1, score);
+        sequence.branch(read.filter(|branch| !branch.is_empty()).map(Vec::from).collect());
+        self.enqueue(sequence)?;
+        Ok(pending)
+    }
+
+    /// The final norm's outputs for the last `weights.len()` tokens, weighted and added up.
+    pub fn embed(&self, tokens: Vec<u32>, weights: Vec<f64>) -> Result<Pending<Vec<f32>>, Error> {
+        self.check_prompt(&tokens)?;
+        let count = weights.len();
+        let fits = (1..=tokens.len()).contains(&count);
+        require(fits, "the number of weights", "from 1 to the number of tokens", count)?;
+        let (mut sequence, pending) = self.evaluation(tokens, count, Pooled::new(weights));
+        sequence.needs_exact_head = false;
         self.enqueue(sequence)?;
         Ok(pending)
     }
@@ -241,15 +252,30 @@ impl Engine {
         check_tokens("the prompt", prompt, self.shape.vocab_size)
     }
 
-    /// Evaluations need every position's output, so the prefix cache is of no use to them.
+    /// Queues a measure of every token's output.
     fn evaluate<M: Measure + 'static>(
         &self,
         tokens: Vec<u32>,
         measure: M,
     ) -> Result<Pending<M::Answer>, Error> {
-        let (promise, pending) = promise();
-        self.enqueue(self.sequence(tokens, false, Job::Evaluate(Box::new((measure, promise)))))?;
+        let outputs = tokens.len();
+        let (sequence, pending) = self.evaluation(tokens, outputs, measure);
+        self.enqueue(sequence)?;
         Ok(pending)
+    }
+
+    /// A measure of the last `outputs` tokens. The prefix cache can serve only those before them.
+    fn evaluation<M: Measure + 'static>(
+        &self,
+        tokens: Vec<u32>,
+        outputs: usize,
+        measure: M,
+    ) -> (Sequence, Pending<M::Answer>) {
+        let ((promise, pending), skipped) = (promise(), tokens.len() - outputs);
+        let job = Job::Evaluate(Box::new((measure, promise)));
+        let mut sequence = self.sequence(tokens, self.prefix_cache && skipped > 0, job);
+        sequence.skip_outputs(skipped);
+        (sequence, pending)
     }
 
     fn sequence(&self, tokens: Vec<u32>, shares: bool, job: Job) -> Sequence {
@@ -258,6 +284,10 @@ impl Engine {
     }
 
     fn enqueue(&self, sequence: Sequence) -> Result<(), Error> {
+        if !self.has_head && (sequence.needs_exact_head || matches!(sequence.job, Job::Generate(_)))
+        {
+            return Err(Error::NoHead);
+        }
         self.budget.check(sequence.max_len(), sequence.unsettled())?;
         self.driver.send(|stepper| stepper.scheduler.enqueue(sequence))
     }

@@ -38,6 +38,12 @@ pub enum Error {
     #[error("this model was loaded without a sketch: load it with head=\"sketch\"")]
     NoSketch,
 
+    #[error(
+        "this model was saved without its vocabulary head (lm_head), so it gives embeddings but no \
+         tokens: call `embed`, or load a model that generates text"
+    )]
+    NoHead,
+
     #[error("logit_bias and any constraint leave no token to choose: relax them")]
     NoTokenLeft,
 

@@ -25,6 +25,9 @@ pub struct Span<'a> {
     /// token before them, or after them. A recurrent state allows fewer than
     /// [`MAX_PENDING`](crate::MAX_PENDING).
     pub drafted: usize,
+    /// Whether it branches off the nearest earlier span that is no fork. That span must have the
+    /// positions that come before this one's in its first page, and writes them there too.
+    pub is_fork: bool,
 }
 
 impl Span<'_> {
@@ -48,7 +51,8 @@ pub struct Pages {
 
 impl Pages {
     pub fn span<'a>(&'a self, tokens: &'a [u32], position: usize, outputs: usize) -> Span<'a> {
-        Span { tokens, position, pages: &self.by_group, state: self.state, outputs, drafted: 0 }
+        let (pages, state) = (&self.by_group, self.state);
+        Span { tokens, position, pages, state, outputs, drafted: 0, is_fork: false }
     }
 }
 
@@ -60,11 +64,19 @@ pub struct Batch<'a> {
     pub tokens: Vec<Token>,
 }
 
-/// Consecutive rows that are cached in one page.
+/// Rows that are cached at consecutive positions of one page.
 pub struct PageWrite {
     pub page: PageId,
-    pub first_row: usize,
-    pub positions: Range<usize>,
+    pub first_position: usize,
+    /// The rows of the span that a fork branches off.
+    inherited: Range<usize>,
+    own: Range<usize>,
+}
+
+impl PageWrite {
+    pub fn rows(&self) -> impl Iterator<Item = usize> + use<> {
+        self.inherited.clone().chain(self.own.clone())
+    }
 }
 
 pub struct Token {
@@ -95,11 +107,25 @@ impl<'a> Batch<'a> {
     /// What the rows write to the pages of one cache group, in the order of the pages' ids.
     pub fn page_writes(&self, cache_group: usize) -> Vec<PageWrite> {
         let mut writes = Vec::new();
+        // The first row and the first position of the latest span that is no fork.
+        let mut trunk = (0, 0);
         for (first_row, span) in &self.spans {
-            writes.extend(span.page_runs().map(|positions| PageWrite {
-                page: span.page(cache_group, positions.start / PAGE_TOKENS),
-                first_row: first_row + positions.start - span.position,
-                positions,
+            let own = (*first_row, span.position);
+            if !span.is_fork {
+                trunk = own;
+            }
+            let rows = |(row, position): (usize, usize), positions: Range<usize>| {
+                row + positions.start - position..row + positions.end - position
+            };
+            writes.extend(span.page_runs().map(|positions| {
+                let inherited = if span.is_fork { positions.start % PAGE_TOKENS } else { 0 };
+                let first_position = positions.start - inherited;
+                PageWrite {
+                    page: span.page(cache_group, first_position / PAGE_TOKENS),
+                    first_position,
+                    inherited: rows(trunk, first_position..positions.start),
+                    own: rows(own, positions),
+                }
             }));
         }
         writes.sort_unstable_by_key(|write| write.page);

@@ -14,6 +14,7 @@ const TYPICAL_REFINED_ROWS: usize = 1024;
 pub struct Info {
     pub architecture: String,
     pub vocab_size: usize,
+    pub hidden_size: usize,
     pub context: usize,
     pub isa: &'static str,
     /// `"sketch"` or `"exact"`.
@@ -96,6 +97,7 @@ impl Info {
         Ok(Self {
             architecture: config.architecture.clone(),
             vocab_size: config.vocab_size,
+            hidden_size: config.hidden_size,
             context: options.context(config)?,
             isa: options.isa.name(),
             head: if head.sketch { "sketch" } else { "exact" },

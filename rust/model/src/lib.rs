@@ -111,6 +111,11 @@ impl Model {
         self.storage.check()
     }
 
+    /// What the final norm made of an output.
+    pub fn hidden_state(&self, output: usize) -> &[f32] {
+        &self.state.x[output]
+    }
+
     /// The exact head's logits, `[outputs.len(), vocab_size]`.
     pub fn logits(&mut self, team: &Team, outputs: &[usize]) -> Result<&mut [f32], Error> {
         self.profile.start(team);

@@ -17,7 +17,15 @@ fn predictions(model: &mut Model, team: &Team, tokens: &[u32]) -> Vec<u32> {
         model
             .forward(
                 team,
-                &[Span { tokens, position, pages: &pages, state: None, outputs, drafted: 0 }],
+                &[Span {
+                    tokens,
+                    position,
+                    pages: &pages,
+                    state: None,
+                    outputs,
+                    drafted: 0,
+                    is_fork: false,
+                }],
             )
             .unwrap();
         for logits in model.logits(team, &Vec::from_iter(0..outputs)).unwrap().chunks(vocab) {

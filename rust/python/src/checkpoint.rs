@@ -72,6 +72,7 @@ impl Checkpoint {
         facts.set_item("bos_token", config.bos_token)?;
         facts.set_item("has_experts", config.layers.iter().any(|layer| layer.experts.is_some()))?;
         facts.set_item("is_draft_head", config.draft_head.is_some())?;
+        facts.set_item("has_head", self.0.has_head())?;
         facts.set_item("needs_bos", config.needs_bos)?;
         facts.set_item("stop_tokens", &config.stop_tokens)?;
         Ok(facts)
@@ -133,6 +134,12 @@ impl Checkpoint {
         });
         Ok(pythonize(py, &chosen)?)
     }
+}
+
+#[pyfunction]
+pub fn float_tensors(py: Python<'_>, path: PathBuf) -> PyResult<Vec<Matrix>> {
+    let tensors = py.detach(|| citric_checkpoint::float_tensors(&path)).map_err(model_error)?;
+    Ok(tensors.iter().map(|tensor| Matrix::new(None, tensor)).collect())
 }
 
 #[pyfunction]

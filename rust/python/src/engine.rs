@@ -18,7 +18,7 @@ use crate::exit::call_python;
 use crate::grammar::Grammar;
 use crate::params;
 use crate::relay::Callbacks;
-use crate::request::{Request, Scoring};
+use crate::request::{Embedding, Request, Scoring};
 use crate::waiting::answer;
 
 /// Of the serial work before a phase, and of each of its items.
@@ -149,6 +149,10 @@ impl Engine {
             (endings.collect::<PyResult<Vec<_>>>()?, count("logprobs", alternatives)?);
         let pending = self.engine.score_endings(self.prompt(context)?, &endings, alternatives);
         pending.map(Scoring).map_err(raise)
+    }
+
+    fn embed(&self, token_ids: Vec<Int>, weights: Vec<f64>) -> PyResult<Embedding> {
+        self.engine.embed(self.prompt(token_ids)?, weights).map(Embedding).map_err(raise)
     }
 
     fn compare_heads<'py>(

@@ -21,6 +21,7 @@ pub fn raise(error: Error) -> PyErr {
         | Error::LogitsTooLarge { .. }
         | Error::Options(_)
         | Error::NoSketch
+        | Error::NoHead
         | Error::Constraint(_)
         | Error::NoTokenLeft => RequestError::new_err(message),
         Error::NotFinite | Error::Model(_) => ModelError::new_err(message),

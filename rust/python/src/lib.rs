@@ -22,7 +22,7 @@ mod waiting;
 mod module {
     #[pymodule_export]
     use crate::{
-        checkpoint::{Checkpoint, gguf_metadata},
+        checkpoint::{Checkpoint, float_tensors, gguf_metadata},
         engine::Engine,
         grammar::{Grammar, Vocabulary},
         layer_runner::{LayerRunner, Stream},
@@ -30,7 +30,7 @@ mod module {
         matrix::Matrix,
         packers::{pack_blocks, pack_trits, row_bytes},
         params::default_params,
-        request::{Doorbell, Request, Scoring, Update},
+        request::{Doorbell, Embedding, Request, Scoring, Update},
     };
 
     #[pymodule_export]

@@ -109,6 +109,17 @@ impl Scoring {
 }
 
 #[pyclass(frozen, module = "citric_rs._core")]
+pub struct Embedding(pub Pending<Vec<f32>>);
+
+#[pymethods]
+impl Embedding {
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<Option<Vec<f32>>> {
+        wait(py, timeout, |timeout| self.0.wait(timeout))
+    }
+}
+
+#[pyclass(frozen, module = "citric_rs._core")]
 pub struct Doorbell(Arc<citric_engine::Doorbell>);
 
 #[pymethods]

@@ -465,6 +465,9 @@ fn infer_bitnet_activation(architecture: &str, config: &mut Config) {
     }
 }
 
+/// Parts of the names of encoders, such as `xlm-roberta`.
+const ENCODER_MARKS: [&str; 4] = ["bert", "mpnet", "electra", "t5encoder"];
+
 impl Family {
     /// `has_tensor` says whether the name of some tensor contains a text.
     pub fn of_model_type(name: &str, has_tensor: impl Fn(&str) -> bool) -> Result<&'static Self> {
@@ -480,6 +483,11 @@ impl Family {
 
     fn find(name: &str, fits: impl Fn(&Self) -> bool) -> Result<&'static Self> {
         FAMILIES.iter().find(|family| fits(family)).ok_or_else(|| {
+            if ENCODER_MARKS.iter().any(|mark| name.contains(mark)) {
+                let what = format!("the architecture `{name}`, an encoder,");
+                let way_out = "only decoders run; for embeddings, try Qwen/Qwen3-Embedding-0.6B";
+                return Error::unsupported(what, way_out);
+            }
             let known = FAMILIES.iter().filter(|family| family.hf.marker.is_none());
             let mut known = Vec::from_iter(known.map(|family| family.name));
             known.dedup();

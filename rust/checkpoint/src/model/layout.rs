@@ -73,6 +73,8 @@ pub struct Layout {
     pub projections: Projections,
     /// Whether the embedding serves as the head when the file has none.
     pub tied: bool,
+    /// Whether the model was saved without its head, as those for embeddings are.
+    pub is_headless: bool,
     /// Added to every norm's weights.
     pub norm_offset: f32,
     /// Whether Q and K have RoPE's pairs side by side.

@@ -37,6 +37,16 @@ pub fn checked(name: &str, entry: Entry, shape: &[usize]) -> Result<Tensor> {
     }
 }
 
+/// The entry in the shape that it declares. Anything but a matrix makes one row.
+pub fn as_matrix(name: &str, entry: &Entry) -> Result<Tensor> {
+    let len = entry.shape.iter().try_fold(1_usize, |len, &size| len.checked_mul(size));
+    let Some(len) = len.filter(|len| (1..=entry.bytes.len()).contains(len)) else {
+        return Err(Error::Damaged(format!("tensor `{name}` has the shape {:?}", entry.shape)));
+    };
+    let shape = if entry.shape.len() == 2 { entry.shape.clone() } else { vec![len] };
+    checked(name, Entry { shape: shape.clone(), ..entry.clone() }, &shape)
+}
+
 /// Row after row.
 pub fn finite_values(tensor: &Tensor) -> Result<Vec<f32>> {
     let mut values = vec![0.0; tensor.len()];

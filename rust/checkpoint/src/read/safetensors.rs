@@ -4,14 +4,16 @@
 //! file promises only its offsets, so here lengths are checked when a tensor is given its place.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::read::checks;
 use crate::read::source::{self, Entries, Entry, MappedFile};
 use crate::tensor::encoding::Encoding;
 use crate::tensor::mapping::Bytes;
-use crate::{Error, Result};
+use crate::{Error, Result, Tensor};
 
 /// Parsed JSON takes many times its bytes. A model of a hundred layers needs under 1 MB.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
@@ -32,6 +34,14 @@ pub fn add_tensors(entries: &mut Entries, file: &MappedFile) -> Result<()> {
     read(&file.bytes)
         .and_then(|header| source::extend(entries, header.tensors))
         .map_err(|error| error.at(&file.path))
+}
+
+/// The tensors of any file of floats, such as an adapter. All but the matrices make one row.
+pub fn float_tensors(path: &Path) -> Result<Vec<Tensor>> {
+    let mut entries = Entries::new();
+    add_tensors(&mut entries, &MappedFile::open(path)?)?;
+    let tensors = entries.iter().map(|(name, entry)| checks::as_matrix(name, entry));
+    tensors.collect::<Result<_>>().map_err(|error| error.at(path))
 }
 
 pub fn read(file: &Bytes) -> Result<Header> {

@@ -5,12 +5,14 @@
 //! of accepted tokens. So a rejected draft needs no undoing: its positions are written again.
 
 mod budget;
+mod fork;
 mod recurrent;
 mod store;
 mod table;
 
 pub(crate) use budget::Budget;
 use budget::visible_from;
+pub(crate) use fork::Fork;
 use store::{Store, Worth};
 pub(crate) use table::PageTable;
 use table::reusable_pages;

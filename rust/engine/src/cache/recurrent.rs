@@ -69,11 +69,17 @@ impl States {
         if self.held.is_empty() {
             return usize::MAX;
         }
+        let trunk = self.trunk.filter(|&trunk| trunk > position);
+        self.next_snapshot(position).or(trunk).unwrap_or(usize::MAX)
+    }
+
+    /// Where the next snapshot after `position` is due. None is made within a branch.
+    fn next_snapshot(&self, position: usize) -> Option<usize> {
         let next = position / PAGE_TOKENS + 1;
         let periodic = next.next_multiple_of(PERIOD);
-        let snapshot = self.forks.range(next..periodic).next().map_or(periodic, |&fork| fork);
-        let trunk = self.trunk.filter(|&trunk| trunk > position);
-        trunk.or(self.shares.then_some(snapshot * PAGE_TOKENS)).unwrap_or(usize::MAX)
+        let pages = self.forks.range(next..periodic).next().map_or(periodic, |&fork| fork);
+        let due = pages * PAGE_TOKENS;
+        (self.shares && self.trunk.is_none_or(|trunk| due < trunk)).then_some(due)
     }
 
     /// Allocates the states that it lacks. Returns whether the budget had room for them.
@@ -123,7 +129,7 @@ impl States {
                     self.has_trunk_copy = true;
                 }
             },
-            [own] if position > 0 && self.next_stop(position - 1) == position => {
+            [own, ..] if position > 0 && self.next_snapshot(position - 1) == Some(position) => {
                 let pages = position / PAGE_TOKENS;
                 self.snapshot(store, backend, own, keys[pages - 1], self.forks.contains(&pages));
             }

@@ -1,5 +1,6 @@
-//! Requests that read the head after every token of a given text.
+//! Requests that read the model's outputs along a given text.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use citric_pool::Team;
@@ -85,18 +86,34 @@ impl Measure for Logits {
     }
 }
 
-/// What `keep` makes of the log-probabilities at each position.
+/// What `keep` makes of the log-probabilities of given tokens.
 pub(crate) struct Score<T> {
-    /// The token that follows each position.
-    targets: Vec<u32>,
+    /// For each output still to come, the tokens to score there.
+    targets: VecDeque<Vec<Target>>,
     alternatives: usize,
     keep: fn(Logprobs) -> T,
-    kept: Vec<T>,
+    kept: Vec<Option<T>>,
+}
+
+struct Target {
+    token: u32,
+    /// In the answer.
+    index: usize,
 }
 
 impl<T> Score<T> {
-    pub fn new(targets: Vec<u32>, alternatives: usize, keep: fn(Logprobs) -> T) -> Self {
-        Self { kept: Vec::with_capacity(targets.len()), targets, alternatives, keep }
+    /// The first output scores the first token of every ending. The later outputs score the rest,
+    /// one ending after the other.
+    pub fn new(endings: &[Vec<u32>], alternatives: usize, keep: fn(Logprobs) -> T) -> Self {
+        let (mut targets, mut kept) = (VecDeque::from([Vec::new()]), Vec::new());
+        for ending in endings {
+            let mut own =
+                ending.iter().zip(kept.len()..).map(|(&token, index)| Target { token, index });
+            targets[0].extend(own.next());
+            targets.extend(own.map(|target| vec![target]));
+            kept.resize_with(kept.len() + ending.len(), || None);
+        }
+        Self { targets, alternatives, keep, kept }
     }
 }
 
@@ -104,23 +121,57 @@ impl<T: Send> Measure for Score<T> {
     type Answer = Vec<T>;
 
     fn read(&mut self, backend: &mut dyn Backend, team: &Team, chunk: Chunk) -> Result<(), Error> {
-        let &Shape { isa, vocab_size, .. } = chunk.shape;
+        let (&Shape { isa, vocab_size, .. }, alternatives) = (chunk.shape, self.alternatives);
         for outputs in Vec::from_iter(chunk.outputs).chunks(head::EXACT_ROWS) {
-            let (targets, alternatives) = (&self.targets[self.kept.len()..], self.alternatives);
+            let targets = Vec::from_iter(self.targets.drain(..outputs.len()));
             let found =
                 head::map_rows(team, backend.logits(team, outputs)?, vocab_size, |row, scores| {
                     check_finite(isa, scores.logits)?;
-                    logprobs(isa, &scores, targets[row], alternatives)
+                    let score =
+                        |target: &Target| logprobs(isa, &scores, target.token, alternatives);
+                    targets[row].iter().map(score).collect::<Result<Vec<_>, _>>()
                 });
-            for found in found {
-                self.kept.push((self.keep)(found?));
+            for (targets, found) in targets.iter().zip(found) {
+                for (target, found) in targets.iter().zip(found?) {
+                    self.kept[target.index] = Some((self.keep)(found));
+                }
             }
         }
         Ok(())
     }
 
     fn take_answer(&mut self) -> Vec<T> {
-        std::mem::take(&mut self.kept)
+        self.kept.drain(..).map(|kept| kept.expect("every output was read")).collect()
+    }
+}
+
+/// A weighted sum of hidden states.
+pub(crate) struct Pooled {
+    /// For each output still to come.
+    weights: std::vec::IntoIter<f64>,
+    sum: Vec<f64>,
+}
+
+impl Pooled {
+    pub fn new(weights: Vec<f64>) -> Self {
+        Self { weights: weights.into_iter(), sum: Vec::new() }
+    }
+}
+
+impl Measure for Pooled {
+    type Answer = Vec<f32>;
+
+    fn read(&mut self, backend: &mut dyn Backend, _: &Team, chunk: Chunk) -> Result<(), Error> {
+        for (output, weight) in chunk.outputs.zip(&mut self.weights) {
+            let state = backend.hidden_state(output);
+            self.sum.resize(state.len(), 0.0);
+            self.sum.iter_mut().zip(state).for_each(|(sum, &x)| *sum += weight * f64::from(x));
+        }
+        self.sum.iter().all(|sum| sum.is_finite()).then_some(()).ok_or(Error::NotFinite)
+    }
+
+    fn take_answer(&mut self) -> Vec<f32> {
+        self.sum.drain(..).map(|sum| sum as f32).collect()
     }
 }
 

@@ -101,6 +101,18 @@ impl Scheduler {
         self.reserve_next_tokens(backend);
         self.allot_rows(backend.exact_head_is_ready());
         self.reserve_rows(backend);
+        self.fork_branches(backend);
+    }
+
+    /// Lets branches run side by side, in up to `step_tokens` further rows.
+    fn fork_branches(&mut self, backend: &mut dyn Backend) {
+        let mut left = self.step_tokens;
+        for sequence in self.running.iter_mut().filter(|sequence| sequence.has_branches()) {
+            sequence.fork(|table, position, tokens| {
+                left = left.checked_sub(tokens.len())?;
+                self.cache.fork(backend, table, position, tokens)
+            });
+        }
     }
 
     /// Gives pages to the planned rows, and drops the rows for which there are none, and those
@@ -123,6 +135,7 @@ impl Scheduler {
     pub fn commit(&mut self, backend: &mut dyn Backend) {
         self.steps += 1;
         for sequence in &mut self.running {
+            sequence.forks.drain(..).for_each(|fork| self.cache.release_fork(backend, fork));
             let settled = &sequence.tokens[..sequence.settled()];
             self.cache.advance(backend, &mut sequence.table, settled);
             if sequence.rows > 0 {
@@ -150,7 +163,7 @@ impl Scheduler {
             && deferred < MAX_RUNNING
             && let Some(next) = self.waiting.get(deferred)
         {
-            let hit = self.cache.find(&next.table, next.tokens.len());
+            let hit = self.cache.find(&next.table, next.reusable_len());
             if await_prefix(&mut self.running, next, &hit) {
                 deferred += 1;
                 continue;
@@ -240,7 +253,7 @@ impl Scheduler {
 /// then told where they part.
 fn await_prefix(running: &mut [Sequence], next: &Sequence, hit: &Hit) -> bool {
     running.iter_mut().any(|other| {
-        let overlap = next.table.overlap(next.tokens.len(), &other.table);
+        let overlap = next.table.overlap(next.reusable_len(), &other.table);
         let is_coming = overlap > hit.tokens().max(other.computed);
         if is_coming {
             other.table.states.fork_at(overlap);

@@ -3,8 +3,8 @@
 use super::evaluation::Evaluation;
 use super::generation::Generation;
 use crate::Error;
-use crate::backend::Span;
-use crate::cache::PageTable;
+use crate::backend::{PAGE_TOKENS, Span};
+use crate::cache::{Fork, PageTable};
 
 pub(crate) enum Job {
     Generate(Box<Generation>),
@@ -27,6 +27,10 @@ pub(crate) struct Sequence {
     /// Other tokens to put after the first `trunk`, once the present ones are computed. Last first.
     branches: Vec<Vec<u32>>,
     trunk: usize,
+    /// The branches that the current step computes beside the present one.
+    pub forks: Vec<Fork>,
+    /// Leading tokens that give no output, so that the prefix cache may supply them.
+    skipped: usize,
     /// Whether it can go on only once the exact head is ready.
     pub needs_exact_head: bool,
     pub table: PageTable,
@@ -45,20 +49,54 @@ impl Sequence {
             drafted: 0,
             branches,
             trunk: 0,
+            forks: Vec::new(),
+            skipped: 0,
             needs_exact_head: matches!(job, Job::Evaluate(_)),
             table,
             job,
         }
     }
 
-    /// Has the tokens go on in each of these ways in turn. Only the branches give outputs.
+    /// Has an evaluation pass over the outputs of its first `count` tokens.
+    pub fn skip_outputs(&mut self, count: usize) {
+        (self.skipped, self.furthest) = (count, count);
+    }
+
+    /// The prefix cache may supply all but the last of this many tokens.
+    pub fn reusable_len(&self) -> usize {
+        match self.job {
+            Job::Generate(_) => self.tokens.len(),
+            Job::Evaluate(_) => self.skipped + 1,
+        }
+    }
+
+    /// Has the tokens go on in each of these ways, whose outputs come one branch after the other.
     pub fn branch(&mut self, branches: Vec<Vec<u32>>) {
         self.trunk = self.tokens.len();
         self.branches = branches.into_iter().rev().collect();
-        self.take_next_branch();
-        self.computed = 0;
+        self.tokens.extend(self.branches.pop().unwrap_or_default());
         if self.has_branches() {
             self.table.states.return_to(self.trunk);
+        }
+    }
+
+    /// Has the current step also compute the next branches, for as long as `fork` finds room for
+    /// them after the trunk. A fork's first page is filled from the trunk's rows, so the step then
+    /// starts no later than that page.
+    pub fn fork(&mut self, mut fork: impl FnMut(&PageTable, usize, &[u32]) -> Option<Fork>) {
+        if !self.reaches_end() || self.computed > self.trunk {
+            return;
+        }
+        while let Some(branch) = self.branches.last()
+            && let Some(fork) = fork(&self.table, self.trunk, branch)
+        {
+            self.branches.pop();
+            self.forks.push(fork);
+        }
+        if !self.forks.is_empty() {
+            self.furthest = self.furthest.max(self.computed);
+            self.computed = self.computed.min(self.trunk / PAGE_TOKENS * PAGE_TOKENS);
+            self.rows = self.tokens.len() - self.computed;
         }
     }
 
@@ -114,6 +152,14 @@ impl Sequence {
 
     /// The rows of the current step that go through the head.
     pub fn outputs(&self) -> usize {
+        self.own_outputs() + self.forked_rows()
+    }
+
+    pub fn forked_rows(&self) -> usize {
+        self.forks.iter().map(|fork| fork.tokens.len()).sum()
+    }
+
+    fn own_outputs(&self) -> usize {
         match self.job {
             Job::Evaluate(_) => {
                 (self.computed + self.rows).saturating_sub(self.furthest).min(self.rows)
@@ -128,15 +174,17 @@ impl Sequence {
         self.computed + self.rows == self.tokens.len()
     }
 
-    pub fn span(&self) -> Span<'_> {
-        Span {
+    pub fn spans(&self) -> impl Iterator<Item = Span<'_>> {
+        let own = Span {
             tokens: &self.tokens[self.computed..][..self.rows],
             position: self.computed,
             pages: self.table.pages(),
             state: self.table.states.own(),
-            outputs: self.outputs(),
+            outputs: self.own_outputs(),
             drafted: self.drafted,
-        }
+            is_fork: false,
+        };
+        [own].into_iter().chain(self.forks.iter().map(Fork::span))
     }
 
     pub fn fail(&mut self, error: Error) {

@@ -71,9 +71,8 @@ impl Stepper {
         let only_decodes = batch.iter().all(|sequence| sequence.is_decoding());
         let (streams, rows) = (batch.len(), batch.iter().map(|sequence| sequence.rows).sum());
 
-        let spans: Vec<Span> = batch.iter().map(|sequence| sequence.span()).collect();
-        let ranges =
-            Vec::from_iter(spans.iter().map(|it| it.position..it.position + it.tokens.len()));
+        let spans: Vec<Span> = batch.iter().flat_map(|sequence| sequence.spans()).collect();
+        let ranges = Vec::from_iter(batch.iter().map(|it| it.computed..it.computed + it.rows));
         if let Err(error) = self.backend.forward(team, &spans) {
             return self.abort(&error);
         }
@@ -200,7 +199,7 @@ fn advances<'a>(batch: &'a [&mut Sequence], ranges: Vec<Range<usize>>) -> Vec<Ad
                 next_tokens: &sequence.tokens[range.start + 1..=end],
             });
         }
-        row += range.len();
+        row += range.len() + sequence.forked_rows();
     }
     advances
 }
@@ -260,7 +259,7 @@ fn read_outputs(
                 let chunk = Chunk {
                     shape,
                     outputs: first..first + outputs,
-                    position: sequence.computed + sequence.rows - outputs,
+                    position: sequence.computed.max(sequence.furthest),
                 };
                 evaluation.read(backend, team, chunk, is_last);
             }

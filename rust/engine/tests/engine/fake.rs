@@ -61,6 +61,7 @@ pub struct Fake {
     allocations: u32,
     /// The latest token and the hash of the cache, for each output.
     outputs: Vec<(u32, u64)>,
+    hidden_states: Vec<[f32; 2]>,
     logits: Vec<f32>,
     log: Arc<Mutex<Log>>,
     gate: Option<(Sender<()>, Receiver<()>)>,
@@ -109,6 +110,7 @@ impl Fake {
             pages: HashMap::new(),
             allocations: 0,
             outputs: Vec::new(),
+            hidden_states: Vec::new(),
             logits: Vec::new(),
             log: Arc::default(),
             gate: None,
@@ -165,6 +167,16 @@ impl Fake {
         (*first, *count) = ((span.position + settled) as u64, (hashes.len() - settled) as u64);
         known[..*count as usize].copy_from_slice(&hashes[settled..]);
         hashes.split_off(1)
+    }
+
+    /// Fills the start of a fork's first page.
+    fn inherit(&mut self, trunk: &Span, fork: &Span) {
+        for position in fork.position / PAGE_TOKENS * PAGE_TOKENS..fork.position {
+            assert!(position >= trunk.position, "the step has no row for this position");
+            for group in 0..self.windows.len() {
+                *self.cell(fork, group, position) = *self.cell(trunk, group, position);
+            }
+        }
     }
 
     fn all_logits(&self, outputs: &[usize]) -> Vec<f32> {
@@ -240,7 +252,13 @@ impl Backend for Fake {
 
         self.outputs.clear();
         self.log.lock().unwrap().rescored.clear();
+        let mut trunk = &spans[0];
         for span in spans {
+            if span.is_fork {
+                self.inherit(trunk, span);
+            } else {
+                trunk = span;
+            }
             let recurrent = self.recur(span);
             for (row, &token) in span.tokens.iter().enumerate() {
                 let position = span.position + row;
@@ -260,7 +278,13 @@ impl Backend for Fake {
                 }
             }
         }
+        let hidden = |&(token, state): &(u32, u64)| [token as f32, (state % 1024) as f32];
+        self.hidden_states = self.outputs.iter().map(hidden).collect();
         Ok(())
+    }
+
+    fn hidden_state(&self, output: usize) -> &[f32] {
+        &self.hidden_states[output]
     }
 
     fn logits(&mut self, _: &Team, outputs: &[usize]) -> Result<&mut [f32], Error> {

@@ -97,8 +97,19 @@ fn each_ending_is_scored_from_the_state_at_the_end_of_the_context() {
         let score = |endings| engine.score_endings(text(0, context), endings, 0).unwrap().get();
         let apart = endings.chunks(1).flat_map(|ending| score(ending).unwrap());
         assert_eq!(score(&endings).unwrap(), Vec::from_iter(apart));
+        engine.clear_cache().unwrap().get().unwrap();
         assert_eq!(usage(&engine).kv_bytes, 0);
     }
+}
+
+#[test]
+fn endings_start_from_a_snapshot_of_their_context() {
+    let endings = [text(1, 50), text(2, 1), text(3, 9)];
+    let engine = start(Settings { step_tokens: 1, ..Settings::default() });
+    let score = || engine.score_endings(text(0, 90), &endings, 0).unwrap().get().unwrap();
+    let (cold, steps) = (score(), usage(&engine).steps);
+    assert_eq!(score(), cold);
+    assert_eq!(usage(&engine).steps - steps, steps - 64);
 }
 
 #[test]

@@ -124,7 +124,7 @@ impl Attention {
         team.for_each_mut(&mut tasks, |_, StoreTask { write, kv_head, bytes }, worker| {
             let Workspace { heads, spare, .. } = &mut *self.workspaces.get(worker);
             let (key, value) = heads.resize(2 * head_dim).split_at_mut(head_dim);
-            for (row, position) in (write.first_row..).zip(write.positions.clone()) {
+            for (row, position) in write.rows().zip(write.first_position..) {
                 let projected = &self.projected[row][*kv_head * head_dim..];
                 key.copy_from_slice(&projected[keys_at..][..head_dim]);
                 value.copy_from_slice(&projected[values_at..][..head_dim]);

@@ -46,9 +46,7 @@ impl Convolution {
         let mut slots = Vec::with_capacity(batch.len());
         for (page, write) in cache.layers_mut(place, writes.iter().map(|it| it.page)).zip(&writes) {
             let page = bytemuck::cast_slice_mut::<_, f32>(page).chunks_exact_mut(width);
-            let written =
-                page.skip(write.positions.start % PAGE_TOKENS).take(write.positions.len());
-            slots.extend((write.first_row..).zip(written));
+            slots.extend(write.rows().zip(page.skip(write.first_position % PAGE_TOKENS)));
         }
         team.for_each_mut(&mut slots, |_, (row, slot), _| {
             slot.copy_from_slice(part(*row, 0));

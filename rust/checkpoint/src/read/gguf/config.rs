@@ -94,6 +94,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
         },
         projections: Projections::Plain,
         tied: !entries.contains_key(&format!("{}.weight", names.head)),
+        is_headless: false,
         norm_offset: 0.0,
         interleaved: family.gguf.interleaved,
         alternating_experts: false,

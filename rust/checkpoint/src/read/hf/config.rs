@@ -55,6 +55,11 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
         fields.refuse(&[("use_bidirectional_attention", "bidirectional attention")])?;
     }
 
+    if !fields.or("is_causal", FLAG, true)? {
+        let what = "bidirectional attention (`is_causal` is false)";
+        return Err(Error::unsupported(what, "choose a model whose attention is causal"));
+    }
+
     let projections = projections(outer, family, entries)?;
     let mut config = config(fields, family)?;
     config.draft_head = assisted.map(|_| assistant(outer, config.vocab_size)).transpose()?;
@@ -69,6 +74,9 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
 
     let attention_bias = fields.or("attention_bias", FLAG, false)?;
     let (prefix, head) = tensors::prefix_and_head(entries);
+    let tied = fields.or("tie_word_embeddings", FLAG, false)?;
+    let tied = outer.or("tie_word_embeddings", FLAG, tied)?;
+    let is_headless = !tied && prefix.is_empty() && !has_tensor(head);
     let layout = Layout {
         names: Names { head, ..family.hf.names },
         prefix,
@@ -83,11 +91,8 @@ pub fn read(json: &Metadata, entries: &Entries) -> Result<(Config, Layout)> {
             ..family.features
         },
         projections,
-        tied: outer.or(
-            "tie_word_embeddings",
-            FLAG,
-            fields.or("tie_word_embeddings", FLAG, false)?,
-        )?,
+        tied: tied || is_headless,
+        is_headless,
         norm_offset: family.hf.norm_offset,
         interleaved: false,
         alternating_experts: family.hf.alternating_experts,

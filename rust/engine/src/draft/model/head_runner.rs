@@ -136,5 +136,5 @@ fn span<'a>(
     pages: &'a [Vec<Option<PageId>>],
     outputs: usize,
 ) -> Span<'a> {
-    Span { tokens, position, pages, state: None, outputs, drafted: 0 }
+    Span { tokens, position, pages, state: None, outputs, drafted: 0, is_fork: false }
 }

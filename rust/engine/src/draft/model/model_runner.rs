@@ -126,6 +126,7 @@ impl Runner for ModelRunner {
                 state: table.states.own(),
                 outputs,
                 drafted,
+                is_fork: false,
             });
             if outputs > 0 {
                 rows.push(Row {
