@@ -35,12 +35,13 @@ def load(
     checkpoint: str | os.PathLike[str] | None = None,
     storage: Literal["auto", "memory", "mapped"] = "auto",
     draft: str | os.PathLike[str] | None = "auto",
+    adapter: str | os.PathLike[str] | None = None,
 ) -> LLM:
     """Loads a model, downloading and packing it on first use.
 
     Args:
-        model: A hub name, `owner/repo:file.gguf`, a folder, a file, or one of the aliases
-            `gemma3t`, `gemma`, `gemma4` and `bitnet`. An existing path wins over a name.
+        model: A hub name, `owner/repo:Q4_K_M`, `owner/repo:file.gguf`, a folder, a file, or one of
+            the aliases `gemma3t`, `gemma`, `gemma4` and `bitnet`. A path wins over a name.
         weights: What float weights become. "auto" keeps ternary values exactly and makes the
             rest 4-bit; "f32" is the unrounded reference mode.
         head: Whether to score the vocabulary with a sketch first, or all of it exactly.
@@ -59,6 +60,8 @@ def load(
         draft: What to draft tokens with, named as `model` is: a smaller model of the same
             vocabulary, or a draft head. "auto" takes the model's own multi-token head, if it has
             one. With None, drafts come from the text alone. No choice changes a token.
+        adapter: A LoRA adapter from PEFT, as a folder or a hub name, to merge into the model.
+            An adapter that is given as `model` is merged into the base model that it names.
     """
     options: dict[str, Any] = {
         "weights": weights,
@@ -76,7 +79,7 @@ def load(
             options[name] = integer(name, options[name])
     boolean("prefix_cache", prefix_cache)
 
-    source = Source.open(model, revision, checkpoint, pre_tokenizer)
+    source = Source.open(model, revision, checkpoint, pre_tokenizer, adapter)
     options["draft"] = drafts.choose(source, draft)
     llm = _start(source, options, chat_template, os.fspath(model))
     _return_freed_memory()

@@ -14,7 +14,7 @@ NAMES = {
     "package": """load LLM Chunk Completion Info Logprob Stats ToolCall CitricError ModelError
         RequestError ContextOverflowError __version__""",
     "load": """model weights head kv kv_budget prefix_cache threads context revision chat_template
-        pre_tokenizer sketch_candidates checkpoint""",
+        pre_tokenizer sketch_candidates checkpoint adapter""",
     "LLM": """generate stream astream batch logits score tokenize detokenize prompt_ids close
         classify embed embedding_ids""",
     "parameters": """max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty

@@ -100,12 +100,12 @@ def test_an_mlx_folder_is_called_so(keys, tmp_path):
         citric_rs.load(changed("llama", config=config).save(tmp_path))
 
 
-def test_a_peft_folder_is_called_so(tmp_path):
+def test_a_peft_folder_stands_for_its_base_unless_it_holds_a_model(tmp_path):
     adapter = tmp_path / "adapter_model.safetensors"
     save_file({f"base_model.model.{UP}.lora_A.weight": torch.zeros(4, 96)}, adapter)
-    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "own/base"}')
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "./own-base"}')
     for path in (tmp_path, adapter):
-        with pytest.raises(ModelError, match=r"PEFT.*merge it into own/base"):
+        with pytest.raises(ModelError, match=r"adapter.s base model ./own-base cannot be had"):
             citric_rs.load(path)
     assert logits(changed("llama").save(tmp_path)).shape == (len(IDS), tiny_models.VOCAB)
 

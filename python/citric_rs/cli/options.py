@@ -35,7 +35,8 @@ class ModelChoice:
         return DEFAULT_MODEL if self.name is None else self.name
 
     def source(self) -> Source:
-        return Source.open(self.model, self.options.get("revision"), self.options.get("checkpoint"))
+        names = ("revision", "checkpoint", "pre_tokenizer", "adapter")
+        return Source.open(self.model, *map(self.options.get, names))
 
     def load(self, **defaults: Any) -> citric_rs.LLM:
         return citric_rs.load(self.model, **(defaults | self.options))
@@ -72,6 +73,7 @@ _LOAD_FLAGS: dict[str, Any] = {
     },
     "--threads": {"type": click.IntRange(1), "metavar": "N", "help": "Default: physical cores."},
     "--context": {"type": click.IntRange(1), "metavar": "N", "help": "Default: the model's own."},
+    "--adapter": {"metavar": "LORA", "help": "A PEFT folder or hub name, to merge into the model."},
     "--checkpoint": {"metavar": "FILE", "help": "A QTEA file to lay over the model."},
     "--revision": {"help": "A branch, tag or commit on the hub."},
     "--pre-tokenizer": {"metavar": "NAME", "help": "Overrides a GGUF file's tokenizer.ggml.pre."},
@@ -96,7 +98,7 @@ model_option = click.option(
     "-m",
     "--model",
     metavar="MODEL",
-    help=f"A hub name, owner/repo:file.gguf, path or alias. Default: {DEFAULT_MODEL}.",
+    help=f"A hub name, owner/repo:Q4_K_M, path or alias. Default: {DEFAULT_MODEL}.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from citric_rs import _core
 from citric_rs.chat import templates
 from citric_rs.errors import ModelError
-from citric_rs.sources import hub, pooling, recommended
+from citric_rs.sources import adapters, hub, pooling, recommended
 from citric_rs.support import side_files
 
 if TYPE_CHECKING:
@@ -23,8 +23,13 @@ Name = str | os.PathLike[str]
 @dataclass(frozen=True)
 class Source:
     path: Path
+    """What the model's name stands for, which may be an adapter."""
     weights: _core.Checkpoint
     pre_tokenizer: str | None = None
+    base: Path | None = None
+    """The model that an adapter was merged into."""
+    adapter: Path | None = None
+    """That adapter's folder."""
 
     @classmethod
     def open(
@@ -33,11 +38,25 @@ class Source:
         revision: str | None = None,
         checkpoint: Name | None = None,
         pre_tokenizer: str | None = None,
+        adapter: Name | None = None,
     ) -> Source:
         """The arguments are those of `load`."""
         overlay = None if checkpoint is None else hub.resolve_checkpoint(checkpoint)
         path = hub.resolve(model, revision)
-        _refuse_adapter(path)
+        is_adapter = adapters.folder_of(path) is not None
+        if is_adapter + (adapter is not None) + (overlay is not None) > 1:
+            raise ModelError(
+                f"only one adapter or checkpoint can be laid over a model, and {model} would get "
+                f"more; give one, or for an adapter, {adapters.MERGE_IT}"
+            )
+        if is_adapter or adapter is not None:
+            from citric_rs.sources import lora
+
+            found = adapters.Adapter.open(path if adapter is None else adapters.resolve(adapter))
+            if not is_adapter:
+                found.check_base(model)
+            base = found.resolve_base() if is_adapter else path
+            return cls(path, lora.merge(base, found), pre_tokenizer, base, found.folder)
         if overlay is None:
             return cls(path, _core.Checkpoint(path), pre_tokenizer)
         from citric_rs.sources import qtea_checkpoint
@@ -46,7 +65,9 @@ class Source:
 
     @property
     def folder(self) -> Path:
-        return self.path if self.path.is_dir() else self.path.parent
+        """Where the config is."""
+        path = self.base or self.path
+        return path if path.is_dir() else path.parent
 
     def read_tokenizer(self) -> tuple[Tokenizer | None, str | None]:
         """The model's tokenizer and its chat template."""
@@ -59,7 +80,9 @@ class Source:
         else:
             config = self.weights.config()
             bos = config["bos_token"] if config["needs_bos"] else None
-            found = folder_vocab.from_folder(self.folder, bos=bos, vocab_size=config["vocab_size"])
+            read = partial(folder_vocab.from_folder, bos=bos, vocab_size=config["vocab_size"])
+            # A fine-tune often brings a chat template and an end token of its own.
+            found = (read(self.adapter) if self.adapter else None) or read(self.folder)
         if found is None:
             return None, None
         return found, templates.choose(found, (metadata or {}).get("general.architecture", ""))
@@ -114,14 +137,3 @@ class Source:
                 f"reading text needs a tokenizer; put a tokenizer.json in {self.folder}"
             )
         return found
-
-
-def _refuse_adapter(path: Path) -> None:
-    """A folder that has a whole model beside its adapter is that model."""
-    if path.is_dir():
-        folder, weights = path, [*path.glob("*.safetensors"), *path.glob("*.gguf")]
-    else:
-        folder, weights = path.parent, [path]
-    config = folder / hub.ADAPTER_CONFIG
-    if all(file.name.startswith("adapter") for file in weights) and os.path.isfile(config):  # noqa: PTH113
-        raise hub.adapter_error(str(path), config)
