@@ -72,7 +72,7 @@ def measure(llm: citric_rs.LLM, form: Form, pairs: int, is_cached: bool) -> list
 
 @click.command(help=__doc__)
 @click.argument("model")
-@click.option("--pairs", default=20, show_default=True, help="A fifth as many without the cache.")
+@click.option("--pairs", default=15, show_default=True, help="A fifth as many without the cache.")
 @click.option("--threads", default=2, show_default=True)
 def main(model: str, pairs: int, threads: int) -> None:
     with citric_rs.load(model, threads=threads) as llm:

@@ -204,7 +204,7 @@ def _cached_merge(
     """There is one file for a pair of places, so a retrained adapter replaces what was cached."""
     places = repr((model.resolve(), adapter.folder.resolve())).encode(errors="replace")
     folder = environment.cache_dir()
-    merged = folder / f"lora-{hashlib.sha256(places).hexdigest()[:16]}.safetensors"
+    merged = folder / f"lora-{hashlib.sha256(places).hexdigest()[:16]}-merged.safetensors"
     stamp = merged.with_suffix(".stamp")
 
     def state() -> str:
