@@ -25,8 +25,8 @@ pub struct Span<'a> {
     /// token before them, or after them. A recurrent state allows fewer than
     /// [`MAX_PENDING`](crate::MAX_PENDING).
     pub drafted: usize,
-    /// Whether it branches off the nearest earlier span that is no fork. That span must have the
-    /// positions that come before this one's in its first page, and writes them there too.
+    /// Whether it branches off the nearest earlier span that is no fork. Its first page then
+    /// starts as a copy of that span's, as this step leaves it.
     pub is_fork: bool,
 }
 
@@ -64,19 +64,13 @@ pub struct Batch<'a> {
     pub tokens: Vec<Token>,
 }
 
-/// Rows that are cached at consecutive positions of one page.
+/// Consecutive rows that are cached in one page.
 pub struct PageWrite {
     pub page: PageId,
-    pub first_position: usize,
-    /// The rows of the span that a fork branches off.
-    inherited: Range<usize>,
-    own: Range<usize>,
-}
-
-impl PageWrite {
-    pub fn rows(&self) -> impl Iterator<Item = usize> + use<> {
-        self.inherited.clone().chain(self.own.clone())
-    }
+    pub first_row: usize,
+    pub positions: Range<usize>,
+    /// For a fork, the page that has the earlier positions.
+    pub source: Option<PageId>,
 }
 
 pub struct Token {
@@ -104,27 +98,25 @@ impl<'a> Batch<'a> {
         &self.spans[self.spans.partition_point(|&(first, _)| first <= row) - 1]
     }
 
-    /// What the rows write to the pages of one cache group, in the order of the pages' ids.
-    pub fn page_writes(&self, cache_group: usize) -> Vec<PageWrite> {
-        let mut writes = Vec::new();
-        // The first row and the first position of the latest span that is no fork.
-        let mut trunk = (0, 0);
+    /// What the forks, or else the other spans, write to the pages of one cache group, in the order
+    /// of the pages' ids.
+    pub fn page_writes(&self, cache_group: usize, of_forks: bool) -> Vec<PageWrite> {
+        let (mut writes, mut trunk) = (Vec::new(), None);
         for (first_row, span) in &self.spans {
-            let own = (*first_row, span.position);
             if !span.is_fork {
-                trunk = own;
+                trunk = Some(span);
             }
-            let rows = |(row, position): (usize, usize), positions: Range<usize>| {
-                row + positions.start - position..row + positions.end - position
-            };
+            if span.is_fork != of_forks {
+                continue;
+            }
             writes.extend(span.page_runs().map(|positions| {
-                let inherited = if span.is_fork { positions.start % PAGE_TOKENS } else { 0 };
-                let first_position = positions.start - inherited;
+                let index = positions.start / PAGE_TOKENS;
+                let inherits = span.is_fork && !positions.start.is_multiple_of(PAGE_TOKENS);
                 PageWrite {
-                    page: span.page(cache_group, first_position / PAGE_TOKENS),
-                    first_position,
-                    inherited: rows(trunk, first_position..positions.start),
-                    own: rows(own, positions),
+                    page: span.page(cache_group, index),
+                    first_row: first_row + positions.start - span.position,
+                    source: trunk.filter(|_| inherits).map(|trunk| trunk.page(cache_group, index)),
+                    positions,
                 }
             }));
         }

@@ -8,7 +8,7 @@ use citric_kernels::Isa;
 use citric_kernels::attention::{CacheType, HeadLayout};
 use citric_pool::HugeBuffer;
 
-use crate::batch::{PageId, Pages};
+use crate::batch::{Batch, PageId, PageWrite, Pages};
 use crate::recurrent::StateLayout;
 use crate::{Error, PAGE_TOKENS};
 
@@ -56,6 +56,18 @@ struct Store {
 }
 
 impl Store {
+    /// Copies these bytes of one page to the same place in another.
+    fn copy(&mut self, from: PageId, to: PageId, bytes: Range<usize>) {
+        let [(from_slab, from), (to_slab, to)] = [from, to].map(|page| {
+            let (slab, page) = self.locate(page);
+            (slab, page.start + bytes.start..page.start + bytes.end)
+        });
+        match self.slabs.get_disjoint_mut([from_slab, to_slab]) {
+            Ok([source, target]) => target[to].copy_from_slice(&source[from]),
+            Err(_) => self.slabs[to_slab].copy_within(from, to.start),
+        }
+    }
+
     fn locate(&self, page: PageId) -> (usize, Range<usize>) {
         let start = page.0 as usize % self.slab_pages * self.page_bytes;
         (page.0 as usize / self.slab_pages, start..start + self.page_bytes)
@@ -190,10 +202,27 @@ impl Cache {
 
     pub fn copy_state(&mut self, from: PageId, to: PageId) {
         let store = &mut self.stores[self.groups.len()];
-        let ((from_slab, from), (to_slab, to)) = (store.locate(from), store.locate(to));
-        match store.slabs.get_disjoint_mut([from_slab, to_slab]) {
-            Ok([source, target]) => target[to].copy_from_slice(&source[from]),
-            Err(_) => store.slabs[to_slab].copy_within(from, to.start),
+        store.copy(from, to, 0..store.page_bytes);
+    }
+
+    /// Hands `write` the batch's writes with the layer's part of their pages. Those of forks come
+    /// in a second call, since their pages start as copies of what the first has written.
+    pub fn write_pages(
+        &mut self,
+        layer: LayerCache,
+        batch: &Batch,
+        mut write: impl FnMut(Vec<(&mut [u8], &PageWrite)>),
+    ) {
+        for of_forks in [false, true] {
+            let writes = batch.page_writes(layer.group, of_forks);
+            for (source, page) in writes.iter().filter_map(|it| Some((it.source?, it.page))) {
+                self.stores[layer.group].copy(source, page, layer.bytes());
+            }
+            if !writes.is_empty() {
+                write(
+                    self.layers_mut(layer, writes.iter().map(|it| it.page)).zip(&writes).collect(),
+                );
+            }
         }
     }
 

@@ -3,7 +3,7 @@
 use super::evaluation::Evaluation;
 use super::generation::Generation;
 use crate::Error;
-use crate::backend::{PAGE_TOKENS, Span};
+use crate::backend::Span;
 use crate::cache::{Fork, PageTable};
 
 pub(crate) enum Job {
@@ -81,10 +81,9 @@ impl Sequence {
     }
 
     /// Has the current step also compute the next branches, for as long as `fork` finds room for
-    /// them after the trunk. A fork's first page is filled from the trunk's rows, so the step then
-    /// starts no later than that page.
+    /// them after the trunk.
     pub fn fork(&mut self, mut fork: impl FnMut(&PageTable, usize, &[u32]) -> Option<Fork>) {
-        if !self.reaches_end() || self.computed > self.trunk {
+        if !self.reaches_end() {
             return;
         }
         while let Some(branch) = self.branches.last()
@@ -92,11 +91,6 @@ impl Sequence {
         {
             self.branches.pop();
             self.forks.push(fork);
-        }
-        if !self.forks.is_empty() {
-            self.furthest = self.furthest.max(self.computed);
-            self.computed = self.computed.min(self.trunk / PAGE_TOKENS * PAGE_TOKENS);
-            self.rows = self.tokens.len() - self.computed;
         }
     }
 

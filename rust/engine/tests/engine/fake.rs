@@ -172,7 +172,6 @@ impl Fake {
     /// Fills the start of a fork's first page.
     fn inherit(&mut self, trunk: &Span, fork: &Span) {
         for position in fork.position / PAGE_TOKENS * PAGE_TOKENS..fork.position {
-            assert!(position >= trunk.position, "the step has no row for this position");
             for group in 0..self.windows.len() {
                 *self.cell(fork, group, position) = *self.cell(trunk, group, position);
             }

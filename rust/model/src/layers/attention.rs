@@ -113,29 +113,29 @@ impl Attention {
         let keys_at = queries.next_multiple_of(STRIP);
         let values_at = keys_at + value.as_ref().map_or(0, |_| keys.next_multiple_of(STRIP));
 
-        let writes = batch.page_writes(place.group);
-        let pages = cache.layers_mut(place, writes.iter().map(|write| write.page));
-        let mut tasks = Vec::with_capacity(writes.len() * kv_heads);
-        for (page, write) in pages.zip(&writes) {
-            let heads = page.chunks_exact_mut(place.head_bytes).enumerate();
-            tasks.extend(heads.map(|(kv_head, bytes)| StoreTask { write, kv_head, bytes }));
-        }
-
-        team.for_each_mut(&mut tasks, |_, StoreTask { write, kv_head, bytes }, worker| {
-            let Workspace { heads, spare, .. } = &mut *self.workspaces.get(worker);
-            let (key, value) = heads.resize(2 * head_dim).split_at_mut(head_dim);
-            for (row, position) in write.rows().zip(write.first_position..) {
-                let projected = &self.projected[row][*kv_head * head_dim..];
-                key.copy_from_slice(&projected[keys_at..][..head_dim]);
-                value.copy_from_slice(&projected[values_at..][..head_dim]);
-                math.norm(key, key_norm.as_ref());
-                self.rope.rotate(math.isa, key, rope, row);
-                self.spreading.apply(layout, key, spare);
-                if config.value_norm {
-                    math.isa.rms_norm(value, None, math.eps);
-                }
-                layout.store(bytes, position % PAGE_TOKENS, key, value);
+        cache.write_pages(place, batch, |writes| {
+            let mut tasks = Vec::with_capacity(writes.len() * kv_heads);
+            for (page, write) in writes {
+                let heads = page.chunks_exact_mut(place.head_bytes).enumerate();
+                tasks.extend(heads.map(|(kv_head, bytes)| StoreTask { write, kv_head, bytes }));
             }
+
+            team.for_each_mut(&mut tasks, |_, StoreTask { write, kv_head, bytes }, worker| {
+                let Workspace { heads, spare, .. } = &mut *self.workspaces.get(worker);
+                let (key, value) = heads.resize(2 * head_dim).split_at_mut(head_dim);
+                for (row, position) in (write.first_row..).zip(write.positions.clone()) {
+                    let projected = &self.projected[row][*kv_head * head_dim..];
+                    key.copy_from_slice(&projected[keys_at..][..head_dim]);
+                    value.copy_from_slice(&projected[values_at..][..head_dim]);
+                    math.norm(key, key_norm.as_ref());
+                    self.rope.rotate(math.isa, key, rope, row);
+                    self.spreading.apply(layout, key, spare);
+                    if config.value_norm {
+                        math.isa.rms_norm(value, None, math.eps);
+                    }
+                    layout.store(bytes, position % PAGE_TOKENS, key, value);
+                }
+            });
         });
         ops.lap("caching");
     }

@@ -42,15 +42,18 @@ impl Convolution {
         let (place, width) = (cache.layer(index), self.projected.width() / 3);
         let part = |row: usize, part: usize| &self.projected[row][part * width..][..width];
 
-        let writes = batch.page_writes(place.group);
-        let mut slots = Vec::with_capacity(batch.len());
-        for (page, write) in cache.layers_mut(place, writes.iter().map(|it| it.page)).zip(&writes) {
-            let page = bytemuck::cast_slice_mut::<_, f32>(page).chunks_exact_mut(width);
-            slots.extend(write.rows().zip(page.skip(write.first_position % PAGE_TOKENS)));
-        }
-        team.for_each_mut(&mut slots, |_, (row, slot), _| {
-            slot.copy_from_slice(part(*row, 0));
-            math.isa.multiply(slot, part(*row, 2));
+        cache.write_pages(place, batch, |writes| {
+            let mut slots = Vec::with_capacity(batch.len());
+            for (page, write) in writes {
+                let page = bytemuck::cast_slice_mut::<_, f32>(page).chunks_exact_mut(width);
+                let written =
+                    page.skip(write.positions.start % PAGE_TOKENS).take(write.positions.len());
+                slots.extend((write.first_row..).zip(written));
+            }
+            team.for_each_mut(&mut slots, |_, (row, slot), _| {
+                slot.copy_from_slice(part(*row, 0));
+                math.isa.multiply(slot, part(*row, 2));
+            });
         });
 
         out.reshape(batch.len(), width).update(team, |row, out, _| {
