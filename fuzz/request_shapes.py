@@ -1,6 +1,7 @@
 """Turns a fuzzer's bytes into patterns, schemas and bodies, some of them huge or deep."""
 
 from citric_rs.server.bodies import ChatBody, TextBody
+from citric_rs.server.embeddings import EmbeddingsBody
 from citric_rs.server.messages.body import MessagesBody
 from citric_rs.server.responses.body import ResponsesBody
 
@@ -49,6 +50,7 @@ RESPONSES = {
 }
 # A good body for each route, and the fields that the route knows.
 ROUTES = [
+    ("/v1/embeddings", {"input": [[1, 2], [3]], "dimensions": 4}, EmbeddingsBody.model_fields),
     ("/v1/responses", RESPONSES, ResponsesBody.model_fields),
     ("/v1/messages", MESSAGES, MessagesBody.model_fields),
     ("/v1/messages/count_tokens", MESSAGES, MessagesBody.model_fields),

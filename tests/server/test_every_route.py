@@ -17,6 +17,7 @@ BODIES = {
     "/v1/responses": {"input": "private"},
     "/v1/messages": CHAT,
     "/v1/messages/count_tokens": CHAT,
+    "/v1/embeddings": {"input": "private"},
 }
 
 

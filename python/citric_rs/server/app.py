@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from citric_rs import LLM
 from citric_rs.server.bodies import ChatBody, TextBody
 from citric_rs.server.completions import Completions
+from citric_rs.server.embeddings import Embeddings
 from citric_rs.server.errors import Refusal
 from citric_rs.server.exchange import Exchange
 from citric_rs.server.guards import Gate
@@ -70,6 +71,10 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens() -> Response:
         return Exchange(service, TokenCount(service))
+
+    @app.post("/v1/embeddings")
+    async def embeddings() -> Response:
+        return Exchange(service, Embeddings(service))
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

@@ -24,6 +24,14 @@ OPENAI_LABELS = (
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
 )
 
+Texts = str | Items[str] | Items[int] | Items[Items[int]]
+"""A string or token ids, or a list of either."""
+
+
+def each_text(texts: Texts) -> list[Any]:
+    is_several = isinstance(texts, list) and texts and not isinstance(texts[0], int)
+    return list(texts) if is_several else [texts]
+
 
 class StreamOptions(Strict):
     include_usage: bool = False
@@ -247,7 +255,7 @@ class ChatBody(Body):
 
 
 class TextBody(Body):
-    prompt: str | Items[str] | Items[int] | Items[Items[int]]
+    prompt: Texts
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
     echo: bool = False
@@ -255,9 +263,7 @@ class TextBody(Body):
     suffix: Literal[""] = ""
 
     def prompts(self) -> list[Any]:
-        prompt = self.prompt
-        is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        return list(prompt) if is_several else [prompt]
+        return each_text(self.prompt)
 
     def reply_count(self) -> int:
         return len(self.prompts()) * self.n

@@ -26,6 +26,8 @@ class Service:
     """Of the requests that are being read or prepared."""
     large_body_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Large bodies are prepared one at a time, which bounds memory and leaves threads to others."""
+    embedding_threads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    """A thread waits for each batch of embeddings, and other requests need threads too."""
 
     @property
     def sampling_defaults(self) -> Mapping[str, Any]:
