@@ -14,6 +14,7 @@ import scripted
 import tiny_models
 from citric_rs.jobs import output as outputs
 from citric_rs.jobs.answering import Job
+from citric_rs.jobs.layouts import JsonLines
 from citric_rs.jobs.rows import Row
 
 
@@ -104,7 +105,7 @@ def test_an_output_that_another_job_is_writing_is_left_alone(citric, model, tmp_
         # The lock that 0.1.0 takes.
         fcntl.flock(other, fcntl.LOCK_EX)
         assert "another job" in citric(*command, status=1).stderr
-    with outputs.opened(tmp_path / "out", resume=True) as held:
+    with outputs.opened(tmp_path / "out", JsonLines(), resume=True) as held:
         held.skip_finished(iter([]))
         assert "another job" in citric(*command, status=1).stderr
     assert "has 1 rows" in citric(*command).stderr
@@ -169,24 +170,6 @@ def test_two_ray_workers_give_the_same_file(job, tmp_path):
         timeout=300,
     )
     assert (tmp_path / "out").read_bytes() == whole
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("in.csv", "id,prompt\n1,a\n"),
-        ("in.csv", " Prompt \na\n"),
-        ("IN.CSV", "id;question\n1;a, b\n2;c\n"),
-        ("in.csv", "Survey\n\nid,question\n1,a\n2,b\n"),
-        ("in.csv", 'a\n"b\nc"\n'),
-        ("in.csv", "sep=;\na\nb\n"),
-        ("in.tsv", "1\ta\n2\tb\n"),
-    ],
-)
-def test_a_table_is_refused(citric, model, tmp_path, name, text):
-    (tmp_path / name).write_text(text, "utf-8-sig")
-    result = citric("batch", tmp_path / name, "-o", tmp_path / "out", "-m", model, status=1)
-    assert "is a table" in result.stderr and not (tmp_path / "out").exists()
 
 
 def test_one_column_without_a_header_is_a_prompt_a_line(answer):

@@ -65,7 +65,7 @@ def test_a_model_is_pulled_listed_and_removed(command, originals, tmp_path):
     os.close(keyboard), os.close(terminal)
     assert files(tmp_path) == before
 
-    command("rm", "own/plain")
+    assert command("rm", "own/plain") == plan.replace("nothing was removed", "removed")
     assert not files(tmp_path / "citric") and not list(tmp_path.glob("hf/hub/models--*"))
     assert "is not on this disk" in command("rm", "own/plain", status=1)
 

@@ -39,8 +39,8 @@ def list_command(as_json: bool) -> None:
         click.echo(f"{name:<{width}}  {revision:<8}  {downloaded:>10}  {packed:>10}")
     if not all(model.downloads for model in models):
         report.note(
-            "[citric] those without a download were made from local or changed files, or by "
-            "`citric bench`. They are made again when needed"
+            "[citric] those without a download were made from local or changed files, from "
+            "adapters, or by `citric bench`. They are made again when needed"
         )
 
 

@@ -76,7 +76,7 @@ def connect(
     """By default each node gets one worker."""
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, include_dashboard=False)
-    except (OSError, ValueError, RuntimeError, RayError) as error:
+    except Exception as error:  # A start that times out raises nothing narrower.
         raise CitricError(
             f"cannot reach a Ray cluster at {address}: {error}. Check it with `ray status`"
         ) from error

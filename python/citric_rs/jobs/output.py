@@ -1,45 +1,52 @@
-"""A job's output. It is its own record of progress: each whole line is a finished row."""
+"""A job's output. It is its own record of progress: each whole record is a finished row."""
 
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import FileIO
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
 from filelock import lock_descriptor
 
 from citric_rs.errors import CitricError, RequestError
+from citric_rs.jobs.layouts import Layout
 from citric_rs.jobs.rows import Record, Row
+
+_MOST_PEEKED_BYTES = 1 << 26
 
 
 class Output:
-    def __init__(self, name: str, file: IO[bytes]) -> None:
-        self.name, self._file = name, file
+    def __init__(self, name: str, file: IO[bytes], layout: Layout) -> None:
+        self.name, self._file, self._layout = name, file, layout
         self.rows = self.failures = self.cuts = 0
 
-    def skip_finished(self, rows: Iterator[Row]) -> None:
-        """Takes the rows that have their record, and drops a last line that was cut short."""
-        end = 0
+    def skip_finished(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """The rows that have no record yet. Drops a last record that was cut short."""
+        layout, end, unfinished = self._layout, 0, []
         # Windows lets only the descriptor that holds the lock read the file.
         with open(self._file.fileno(), "rb", closefd=False) as lines:
             lines.seek(0)
-            for line in lines:
-                if not line.endswith(b"\n"):
-                    break
-                if (record := _record_for(line, next(rows, None))) is None:
-                    raise RequestError(
-                        f"line {self.rows + 1} of {self.name} does not answer that row of the "
-                        "input, so this is another job's output; choose another --output"
-                    )
-                self._count(record)
-                end += len(line)
+            if not layout.header.startswith(lines.read(len(layout.header))):
+                raise self._stranger(f"the header of {self.name} has other columns")
+            for data, is_whole in layout.split(lines):
+                row = next(rows, None)
+                if not is_whole and layout.may_begin(data, row):
+                    unfinished = [row] if row else []
+                elif is_whole and row and (record := layout.decode(data, row)) is not None:
+                    self._count(record)
+                    end = lines.tell()
+                else:
+                    place = f"{'row' if layout.header else 'line'} {self.rows + 1} of {self.name}"
+                    raise self._stranger(f"{place} does not answer that row of the input")
         self._file.truncate(end)
+        return chain(unfinished, rows)
 
     def write(self, record: Record) -> None:
-        # A surrogate becomes its JSON escape.
-        line = _as_json(record).encode(errors="backslashreplace") + b"\n"
+        # The header waits for a record, so a job that fails to start leaves nothing in the way.
+        line = (b"" if self.rows else self._layout.header) + self._layout.encode(record)
         try:
             while line:
                 line = line[self._file.write(line) :]
@@ -58,36 +65,28 @@ class Output:
         self.failures += "error" in record
         self.cuts += record.get("finish_reason") == "length"
 
+    def _stranger(self, sign: str) -> RequestError:
+        return RequestError(f"{sign}, so this is another job's output; choose another --output")
 
-def _as_json(record: Record) -> str:
-    """JSON has no NaN and no infinity, so they become null."""
+
+def first_json_record(path: Path) -> Record | None:
+    """None unless `path` begins as JSON Lines. Empty if its first record was cut short."""
+    line = b""
+    if path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            line = file.readline(_MOST_PEEKED_BYTES)
     try:
-        return json.dumps(record, ensure_ascii=False, allow_nan=False)
-    except ValueError:
-        return _as_json(json.loads(json.dumps(record), parse_constant=lambda _: None))
-
-
-def _record_for(line: bytes, row: Row | None) -> Record | None:
-    try:
-        record = json.loads(line)
+        return dict(json.loads(line)) if line.startswith(b"{") else None
     except (ValueError, RecursionError):
-        return None
-    if row is None or not isinstance(record, dict) or not record.keys() & {"text", "error"}:
-        return None
-    expected = row.failure(record["error"]) if "error" in record else row.passed_through()
-    # Version 0.1.0 took a cell's quotes for part of the prompt.
-    if row.cell is not None and record.get("prompt") == row.cell:
-        expected["prompt"] = row.cell
-    found = {key: record.get(key) for key in expected}
-    return record if _as_json(found) == _as_json(expected) else None
+        return {}
 
 
-def standard() -> Output:
-    return Output("standard output", sys.stdout.buffer)
+def standard(layout: Layout) -> Output:
+    return Output("standard output", sys.stdout.buffer, layout)
 
 
 @contextmanager
-def opened(path: Path, *, resume: bool) -> Iterator[Output]:
+def opened(path: Path, layout: Layout, *, resume: bool) -> Iterator[Output]:
     if resume and path.exists() and not path.is_file():
         raise RequestError(f"{path} is no plain file, so it cannot be resumed; leave --resume out")
     try:
@@ -105,4 +104,4 @@ def opened(path: Path, *, resume: bool) -> Iterator[Output]:
                 raise RequestError(
                     f"{path} exists already; add --resume, or choose another --output"
                 )
-        yield Output(str(path), file)
+        yield Output(str(path), file, layout)

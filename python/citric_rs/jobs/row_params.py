@@ -1,11 +1,11 @@
 """The parameters that a row sets for itself, as tables and their exports spell them."""
 
 import json
-from collections.abc import Mapping
+import re
 from contextlib import suppress
 from typing import Any
 
-from citric_rs.jobs.rows import is_null
+from citric_rs.jobs.rows import Row, is_null
 from citric_rs.params import DECLARED
 from citric_rs.support import converters
 
@@ -16,16 +16,19 @@ _TEXTS = frozenset(
     if declared.convert in (converters.string, converters.stop_strings, converters.tool_choice)
 )
 _LONGEST_TOKEN_ID = 20
+# No parameter that takes fractions runs into thousands.
+_DECIMAL_COMMA = re.compile(r"\s*-?\d,\d+\s*")
 
 
-def names(row: Mapping[str, Any]) -> list[str]:
+def names(row: Row) -> list[str]:
     """The fields of `row` that set a parameter."""
-    return [name for name, value in row.items() if name in DECLARED and not _is_gap(name, value)]
+    own = (name for name in row.fields if name in DECLARED and name not in row.quoted)
+    return [name for name in own if not _is_gap(name, row.fields[name])]
 
 
-def read(row: Mapping[str, Any]) -> dict[str, Any]:
+def read(row: Row) -> dict[str, Any]:
     """What cannot be converted is left as it is, for `Params` to refuse by name."""
-    return {name: _value(name, row[name]) for name in names(row)}
+    return {name: _value(name, row.fields[name]) for name in names(row)}
 
 
 def _is_gap(name: str, value: Any) -> bool:
@@ -36,6 +39,8 @@ def _is_gap(name: str, value: Any) -> bool:
 
 def _value(name: str, value: Any) -> Any:
     if isinstance(value, str) and name not in _TEXTS:
+        if DECLARED[name].convert is converters.number and _DECIMAL_COMMA.fullmatch(value):
+            value = value.replace(",", ".")
         is_truth = value.strip().lower() in ("true", "false")
         with suppress(ValueError, RecursionError):
             value = json.loads(value.lower() if is_truth else value)

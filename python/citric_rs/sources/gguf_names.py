@@ -6,8 +6,8 @@ from collections.abc import Iterable
 DEFAULT_TYPE = "Q4_K_M"
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
-# Vision projectors and importance matrices lie beside models, in the same format.
-_NO_MODEL = re.compile(r"mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+# Vision projectors, draft heads and importance matrices lie beside models, in the same format.
+_NO_MODEL = re.compile(r"mmproj|^mtp[-/]|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 
 
 def parts(file: str) -> list[str]:

@@ -124,9 +124,10 @@ def _remove_downloads(files: set[Path]) -> None:
         held = [file for revision in repo.revisions for file in revision.files]
         freed = {file.blob_path for file in held if file.file_path in files}
         kept = {file.blob_path for file in held if file.file_path not in files}
-        blobs |= {blob for blob in freed - kept if blob.parent == repo.repo_path / "blobs"}
         if freed and not kept:
             emptied.add(repo.repo_path)
+        else:
+            blobs |= {blob for blob in freed - kept if blob.parent == repo.repo_path / "blobs"}
     for file in files:
         file.unlink(missing_ok=True)
     # The client deletes the blobs, since it may share their contents among repositories.

@@ -15,10 +15,13 @@ from citric_rs.errors import RequestError
 logger = logging.getLogger(__name__)
 
 
-def lines(source: Path | IO[bytes], *, errors: str = "strict") -> Iterator[str]:
+def lines(
+    source: Path | IO[bytes], *, errors: str = "strict", encoding: str | None = None
+) -> Iterator[str]:
     """Each line, ending in a plain newline if it ends in any. `errors` is as for `open`.
 
-    The text is UTF-8, UTF-16 or UTF-32, and may be gzipped. An open file is left open.
+    The text is UTF-8, UTF-16 or UTF-32 unless `encoding` names another, and may be gzipped. An open
+    file is left open.
     """
     name = source if isinstance(source, Path) else getattr(source, "name", "the input")
     name = "standard input" if name == "<stdin>" else name
@@ -33,7 +36,7 @@ def lines(source: Path | IO[bytes], *, errors: str = "strict") -> Iterator[str]:
                 file = stack.enter_context(gzip.open(file))
             # This goes by a byte-order mark, or the zero bytes of a first Latin character. Unlike a
             # statistical detector, it never takes one code page for another.
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
+            text = io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)), errors)
             stack.callback(text.detach)
             has_warned = False
             for line in text:
@@ -42,7 +45,9 @@ def lines(source: Path | IO[bytes], *, errors: str = "strict") -> Iterator[str]:
                     logger.warning("%s holds zero bytes; if it is not UTF-8, save it so", name)
                 yield line
     except UnicodeError as error:
-        raise RequestError(f"{name} is not UTF-8 text ({error}); save it as UTF-8") from error
+        raise RequestError(
+            f"{name} is not {encoding or 'UTF-8'} text ({error}); save it as UTF-8"
+        ) from error
     except (OSError, EOFError, zlib.error) as error:
         raise RequestError(
             f"cannot read {name}: {getattr(error, 'strerror', 0) or error}"
