@@ -21,6 +21,7 @@ from citric_rs.replies.reply import Reply
 from citric_rs.sources.pooling import Pooling
 from citric_rs.support import converters, lists
 from citric_rs.support.converters import boolean, integer, shown
+from citric_rs.support.progress import counter
 from citric_rs.text import choices as choice_tokens
 from citric_rs.text.constraints import Compiled, Compiler, schema_source
 from citric_rs.text.detokenizer import Detokenizer
@@ -102,15 +103,18 @@ class LLM:
         self,
         prompts: Iterable[Prompt],
         each: Iterable[Keywords] | None = None,
+        progress: bool = False,
         **params: Unpack[Keywords],
     ) -> list[Completion]:
         """The replies to several prompts, made together and returned in order.
 
-        `each` has a dict for each prompt, whose parameters win over `params`.
+        `each` has a dict for each prompt, whose parameters win over `params`. `progress` shows a
+        bar of finished replies, on a terminal or in a notebook.
         """
         prompts = lists.listed(
             prompts, "batch takes a list of prompts; for one prompt, call generate"
         )
+        boolean("progress", progress)
         common = Params.parse(params) if each is None else None
         overrides = [] if each is None else lists.checked_overrides(each, len(prompts))
         replies: list[Reply] = []
@@ -119,7 +123,10 @@ class LLM:
                 with lists.at_index("prompt", index):
                     parsed = common or Params.parse({**params, **overrides[index]})
                     replies.append(self.submit(prompt, parsed))
-            return Reply.complete(replies)
+            if not progress:
+                return Reply.complete(replies)
+            with counter(len(replies), "reply") as count:
+                return Reply.complete(replies, on_finish=count)
         finally:
             for reply in replies:
                 reply.cancel()

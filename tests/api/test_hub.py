@@ -35,7 +35,9 @@ REPOS = {
     "own/older": ["tokenizer.model", "additional_chat_templates/tool_use.jinja", *MODEL],
     "own/mamba": [*MODEL, "mamba.gguf"],
     "own/awq": MODEL,
-    "own/lora": ["adapter_config.json", "adapter_model.safetensors"],
+    "own/lora": ["adapter_config.json", "adapter_model.safetensors", "optimizer.pt"],
+    "own/old-lora": ["adapter_config.json", "adapter_model.bin"],
+    "own/embedder": [*MODEL, "modules.json", "1_Pooling/config.json"],
 }
 LLAMA = {"model_type": "llama", "quantization_config": {"quant_method": "awq"}}
 GGUF_START = struct.pack(
@@ -102,6 +104,8 @@ def files(folder):
         ("own/split", ["m-1.safetensors", "m-2.safetensors", "model.safetensors.index.json"]),
         ("own/packed", ["citric.json", "config.json", "shared.safetensors"]),
         ("gemma3t", ["model-trit5.safetensors"]),
+        ("own/lora", ["adapter_config.json", "adapter_model.safetensors"]),
+        ("own/embedder", ["1_Pooling", "config.json", "model.safetensors", "modules.json"]),
     ],
 )
 def test_only_the_needed_files_are_downloaded(resolve, name, expected):
@@ -119,7 +123,7 @@ def test_an_older_vocabulary_and_the_template_for_tools_are_downloaded(resolve):
         ("own/mamba", "own/mamba: .*`mamba`"),
         ("own/mamba:mamba.gguf", "own/mamba: .*`mamba`"),
         ("own/awq", "own/awq: .*`awq`"),
-        ("own/lora", "own/lora is a PEFT .* merge it into own/plain"),
+        ("own/old-lora", "has no file adapter_model.safetensors"),
     ],
 )
 def test_a_model_that_cannot_run_is_refused_before_its_weights(resolve, name, cause, tmp_path):

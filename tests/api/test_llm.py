@@ -192,3 +192,13 @@ def test_reprs_show_what_matters(saying):
     )
     assert repr(reply.stats).startswith("Stats(prompt_tokens=3, cached_tokens=0, ")
     assert repr(llm).startswith("<LLM '") and "llama" in repr(llm) and "context 4,096" in repr(llm)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_batch_counts_its_replies_on_a_terminal_only(saying, capsys, monkeypatch, is_terminal):
+    llm = saying(["a", "b", "c"])
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    replies = llm.batch(["x", "y"], [{}, {"stop": "b"}], True, max_tokens=3, temperature=0)
+    assert [reply.text for reply in replies] == ["abc", "a"]
+    printed = capsys.readouterr().err
+    assert "2/2" in printed if is_terminal else printed == ""

@@ -1,6 +1,8 @@
 """LoRA adapters, against PEFT's own merge."""
 
 import copy
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -8,9 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import citric_rs
+import mock_hub
 import scripted
 import tiny_models
-from citric_rs import ModelError
+from citric_rs import ModelError, quantize
+from citric_rs.evaluate.scorers import open_scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -201,3 +205,26 @@ def test_what_is_no_adapter_or_no_base_is_refused(llama, tmp_path):
     ]:
         with pytest.raises(ModelError, match=cause):
             citric_rs.load(model, adapter=given)
+
+
+def test_an_adapter_and_its_base_come_from_the_hub(llama, tmp_path):
+    scripted.edit(llama[1] / CONFIG, base_model_name_or_path="own/base")
+    repos = {f"own/{it.name}": {f.name: f.read_bytes() for f in it.iterdir()} for it in llama}
+    script = (
+        "from citric_rs import load\n"
+        "for llm in load('own/adapter'), load('own/base', adapter='own/adapter'), load('own/base'):"
+        " print(llm.score([5, 6]))"
+    )
+    with mock_hub.serving(repos) as server:
+        env = mock_hub.environment(server, tmp_path)
+        printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    alone, named, base = printed.splitlines()
+    assert alone == named != base
+
+
+def test_eval_scores_the_merged_model_and_convert_refuses_it(llama, tmp_path):
+    base, adapter = llama
+    with open_scorer(base, adapter=adapter) as scorer:
+        assert scorer.source.adapter == adapter
+    with pytest.raises(ModelError, match="is an adapter"):
+        quantize.convert(adapter, tmp_path / "converted", weights="q4")

@@ -51,7 +51,8 @@ def open_scorer(
     """
     if backend not in ("lut", "dequant"):
         raise citric_rs.RequestError(f'backend must be "lut" or "dequant", not {backend!r}')
-    source = Source.open(model, *map(options.get, ("revision", "checkpoint", "pre_tokenizer")))
+    names = ("revision", "checkpoint", "pre_tokenizer", "adapter")
+    source = Source.open(model, *map(options.get, names))
     weights, tokens = options.get("weights", "f32"), batch_size * WINDOW_TOKENS
     is_float = all(
         kind["name"] in ("F32", "F16", "BF16") for kind in source.weights.summary()["types"]

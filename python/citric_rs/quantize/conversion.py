@@ -68,6 +68,11 @@ def convert(
     output = Path(output).expanduser().resolve()
     folder.refuse_existing(output)
     source = Source.open(model, revision)
+    if source.adapter is not None:
+        raise ModelError(
+            f"{os.fspath(model)} is an adapter; load it as it is, which merges and packs it, or "
+            "convert the result of PEFT's merge_and_unload"
+        )
     if source.weights.config()["has_experts"]:
         raise ModelError(
             f"{os.fspath(model)} is a mixture of experts, of which each sees too little text to "

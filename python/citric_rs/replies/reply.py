@@ -1,7 +1,7 @@
 """From the engine's token ids to chunks of text."""
 
 import hashlib
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from typing import TYPE_CHECKING
 
 from citric_rs import _core
@@ -66,10 +66,15 @@ class Reply:
             self._request.cancel()
 
     @staticmethod
-    def complete(replies: Sequence["Reply"]) -> list[Completion]:
-        """Waits for all. Only replies that we may have to end wake this thread for each token."""
+    def complete(
+        replies: Sequence["Reply"], on_finish: Callable[[], object] | None = None
+    ) -> list[Completion]:
+        """Waits for all. Only replies that we may have to end wake this thread for each token.
+
+        With `on_finish`, all do, and it is called as each one ends.
+        """
         chunks: list[list[Chunk]] = [[] for _ in replies]
-        watched = {key: reply for key, reply in enumerate(replies) if reply._may_end_early}
+        watched = {key: it for key, it in enumerate(replies) if it._may_end_early or on_finish}
         if watched:
             doorbell = _core.Doorbell()
             for key, reply in watched.items():
@@ -79,6 +84,8 @@ class Reply:
                 chunks[key] += replies[key]._read(replies[key]._request.wait(0))
                 if replies[key]._finished:
                     del watched[key]
+                    if on_finish:
+                        on_finish()
         for reply, its_chunks in zip(replies, chunks, strict=True):
             if not reply._finished:
                 its_chunks += reply._read(reply._request.result())

@@ -12,7 +12,7 @@ from citric_rs.sources import hub
 from citric_rs.support import side_files
 from citric_rs.support.converters import shown
 
-WEIGHTS = "adapter_model.safetensors"
+WEIGHTS = hub.ADAPTER_WEIGHTS
 MERGE_IT = "merge it with PEFT's merge_and_unload, and load the result"
 
 # The type of each key that is read. Any key outside these tables must be empty or false.

@@ -14,7 +14,7 @@ from pathlib import Path
 from citric_rs import _core
 from citric_rs.errors import ModelError
 from citric_rs.sources import gguf_names
-from citric_rs.support import environment, side_files
+from citric_rs.support import environment
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ MANIFEST = "citric.json"
 CITRIC_WEIGHTS = ("model-trit5.safetensors", "model-ternary.safetensors")
 _WEIGHTS = (MANIFEST, *CITRIC_WEIGHTS, "model.safetensors", _INDEX)
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 SIDE_FILES = (
     "config.json",
@@ -47,6 +48,8 @@ SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "1_Pooling/config.json",
 )
 _LISTING_TIMEOUT_SECONDS = 30
 _GGUF_START_BYTES = 1024
@@ -200,8 +203,6 @@ class Remote:
             # Citric's file is ternary whatever the config says of quantisation.
             is_judged = "config.json" in names and not any(it in names for it in CITRIC_WEIGHTS)
             start = fetch("config.json").read_bytes() if is_judged else b""
-        elif ADAPTER_CONFIG in names and not self._offer_ggufs(names):
-            raise adapter_error(self.repo, fetch(ADAPTER_CONFIG))
         else:
             return
         try:
@@ -250,12 +251,14 @@ class Remote:
         """Fetches those of a repository's files that the model needs, the weights last."""
         if file is not None:
             wanted = gguf_names.parts(file)
-        elif weights := next((name for name in _WEIGHTS if name in names), None):
+        elif weights := next((it for it in (*_WEIGHTS, ADAPTER_CONFIG) if it in names), None):
             needless = _OLDER_VOCABULARIES if "tokenizer.json" in names else ()
             sides = (name for name in SIDE_FILES if name not in needless)
             wanted = [*(name for name in sides if name in names), weights]
             if weights in (_INDEX, MANIFEST):
                 wanted += _shards(fetch(weights))
+            elif weights == ADAPTER_CONFIG:
+                wanted.append(ADAPTER_WEIGHTS)
         else:
             raise ModelError(f"{self.repo} has no model.safetensors{self._offer_ggufs(names)}")
         for name in wanted:
@@ -318,14 +321,6 @@ def is_folder_file(name: str) -> bool:
     """Whether a repository's file may be one of a model folder's, or an adapter's."""
     is_shard = name.endswith(".safetensors") and "/" not in name
     return is_shard or name in (*SIDE_FILES, *_WEIGHTS, ADAPTER_CONFIG)
-
-
-def adapter_error(place: str, config: Path) -> ModelError:
-    base = side_files.read_json(config).get("base_model_name_or_path") or "its base model"
-    return ModelError(
-        f"{place} is a PEFT (LoRA) adapter, not a whole model; merge it into {base}, "
-        "as PEFT's merge_and_unload does, and load the result"
-    )
 
 
 def _shards(index: Path) -> list[str]:

@@ -45,3 +45,13 @@ def bars() -> Iterator[Progress | None]:
     finally:
         if bar is not None:
             bar.close()
+
+
+@contextmanager
+def counter(total: int, unit: str) -> Iterator[Callable[[], object]]:
+    """A callback that moves a bar on by one. It is drawn on a terminal and in a notebook."""
+    from tqdm.auto import tqdm
+
+    is_seen = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    with tqdm(total=total, unit=unit, disable=not is_seen) as bar:
+        yield bar.update
