@@ -186,7 +186,7 @@ def test_offline_a_cached_type_is_found_but_stands_for_no_other(resolve):
 )
 def test_a_type_is_a_whole_word_of_a_models_name(gguf_type, expected):
     names = """m-Q4_K_M.gguf m-IQ4_K.gguf m-BF16.gguf m.f16.gguf mmproj-F16.gguf m_q4_0.gguf
-        m-Q4_0_4_4.gguf m-UD-Q4_K_XL.gguf m-F16-IQ2_M-imatrix.gguf Q4_K.md
+        m-Q4_0_4_4.gguf mtp-m-Q4_0.gguf m-UD-Q4_K_XL.gguf m-F16-IQ2_M-imatrix.gguf Q4_K.md
         Q6_K/m-00001-of-00002.gguf Q6_K/m-00002-of-00002.gguf"""
     assert gguf_names.of_type(names.split(), gguf_type) == expected
 

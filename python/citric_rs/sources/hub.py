@@ -240,7 +240,7 @@ class Remote:
         snapshot = Path(folder)
         names = {it.relative_to(snapshot).as_posix() for it in snapshot.rglob("*") if it.is_file()}
         try:
-            # No GGUF file is the default here: the repository may have others that were not fetched.
+            # No GGUF file is the default here: the repository may have more than the cache.
             return self._entry(self._gather(self._file_among(names), names, snapshot.joinpath))
         except ModelError:
             return None
