@@ -2,7 +2,6 @@
 
 use super::page::{Element, HeadLayout, PAGE_TOKENS};
 use super::product::Product;
-use super::read_ahead::ReadAhead;
 use super::segment::{SEGMENT_TOKENS, Segment, Work};
 use crate::simd::Simd;
 
@@ -17,14 +16,7 @@ impl HeadLayout {
         Work { scores, .. }: &mut Work,
     ) {
         let (queries, width) = (segment.queries.values, self.width());
-        let (rows, pages) = (queries.len() / self.head_dim, segment.pages());
-        // The products take most of the time here, so each prefetches for the one after it.
-        let (keys, values) =
-            (|page: &&[u8]| page.as_ptr(), |page: &&[u8]| page[self.values_start()..].as_ptr());
-        let next_keys = segment.next_pages().first().unwrap_or(&pages[0]).as_ptr();
-        if segment.is_cold {
-            ReadAhead::new(&[&pages[0][..self.values_start()]], 1).take_turns(s, 1);
-        }
+        let rows = queries.len() / self.head_dim;
         for (i, page) in segment.pages().iter().enumerate() {
             let product = Product {
                 rows,
@@ -36,12 +28,12 @@ impl HeadLayout {
                 sums: &mut scores[i * PAGE_TOKENS..],
                 sum_stride: SEGMENT_TOKENS,
                 overwrite: true,
-                upcoming: pages.get(i + 1).map_or(values(&pages[0]), keys).cast(),
+                upcoming: segment.after_keys(i).cast(),
             };
             product.run(s);
         }
 
-        segment.weigh(s, scores, states, width, &ReadAhead::new(&[], 1));
+        segment.weigh(s, scores, states, width);
 
         for (i, page) in segment.pages().iter().enumerate() {
             // Slots outside the segment's may hold anything, so they are skipped, not weighted by 0.
@@ -59,7 +51,7 @@ impl HeadLayout {
                 sums: states,
                 sum_stride: self.state_len(),
                 overwrite: i == 0,
-                upcoming: pages.get(i + 1).map_or(next_keys, values).cast(),
+                upcoming: segment.after_values(i).cast(),
             };
             product.run(s);
         }

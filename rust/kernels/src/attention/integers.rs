@@ -6,7 +6,6 @@
 use citric_formats::BLOCK;
 
 use super::page::{HeadLayout, PAGE_TOKENS};
-use super::read_ahead::ReadAhead;
 use super::segment::{PAGES, Queries, SEGMENT_TOKENS, Segment, Work, fill_outside};
 use crate::block::Block;
 use crate::codes::BLOCK_QUADS;
@@ -36,7 +35,8 @@ macro_rules! for_tiles {
 #[derive(Clone, Copy)]
 struct Lines<'a> {
     bytes: &'a [u8],
-    ahead: &'a ReadAhead<'a>,
+    /// What the first tile of rows prefetches, at the offsets that it reads here.
+    upcoming: *const u8,
 }
 
 impl HeadLayout {
@@ -67,32 +67,31 @@ impl HeadLayout {
         let queries = Inputs::new(queries, self.head_dim, QUERY_ROUNDING);
         let scales = |page| bytemuck::cast_slice::<_, [f32; PAGE_TOKENS]>(self.scales(page));
 
-        if segment.is_cold {
-            ReadAhead::new(segment.pages(), 1).take_turns(s, 1);
-        }
-        // Those that the loops below take for each query.
-        let turns = 5 + PAGES * (2 + 2 * width / BLOCK);
-        let ahead = &ReadAhead::new(segment.next_pages(), rows * turns);
-
         for (i, &page) in segment.pages().iter().enumerate() {
-            let keys = Lines { bytes: &page[..PAGE_TOKENS * width], ahead };
+            let keys =
+                Lines { bytes: &page[..PAGE_TOKENS * width], upcoming: segment.after_keys(i) };
+            // The scales follow the keys.
+            for line in (keys.bytes.len()..self.values_start()).step_by(64) {
+                s.prefetch(page[line..].as_ptr());
+            }
             for_tiles!(
                 rows,
                 score::<S>(s, keys, &scales(page)[0], queries, &mut scores[i * PAGE_TOKENS..])
             );
         }
 
-        segment.weigh(s, scores, states, width, ahead);
+        segment.weigh(s, scores, states, width);
         let mut value_scales = [[0.0; PAGE_TOKENS]; PAGES];
         for (own, &page) in value_scales.iter_mut().zip(segment.pages()) {
             *own = scales(page)[1];
         }
         // The scales of slots that were never written may be NaN.
         fill_outside(value_scales.as_flattened_mut(), segment.slots.clone(), 0.0);
-        round_weights(s, scores, &value_scales[..segment.pages().len()], factors, weights, ahead);
+        round_weights(s, scores, &value_scales[..segment.pages().len()], factors, weights);
 
         for (i, page) in segment.pages().iter().enumerate() {
-            let values = Lines { bytes: &page[self.values_start()..], ahead };
+            let values =
+                Lines { bytes: &page[self.values_start()..], upcoming: segment.after_values(i) };
             for_tiles!(rows, add_values::<S>(s, values, &weights[i * rows..], states, state_len));
         }
     }
@@ -106,14 +105,12 @@ fn round_weights<S: Simd>(
     value_scales: &[[f32; PAGE_TOKENS]],
     factors: &mut [f32],
     blocks: &mut [Block],
-    ahead: &ReadAhead,
 ) {
     let weights = bytemuck::cast_slice_mut::<_, [[f32; PAGE_TOKENS]; PAGES]>(weights);
     let (rows, used) = (weights.len(), weights.len() * value_scales.len());
     let pages = value_scales.iter().zip(factors.chunks_exact_mut(rows));
     for (page, (scales, largest)) in pages.enumerate() {
         for (weights, largest) in weights.iter_mut().zip(largest) {
-            ahead.take_turns(s, 1);
             let mut max = s.splat(TINY);
             for at in (0..PAGE_TOKENS).step_by(S::LANES) {
                 let scaled = s.mul(s.read(&weights[page][at..]), s.read(&scales[at..]));
@@ -134,7 +131,6 @@ fn round_weights<S: Simd>(
                 // SAFETY: a block is as long as a page, and a whole number of vectors.
                 unsafe { s.store_i8(block.values.as_mut_ptr().add(at), scaled) };
             }
-            ahead.take_turns(s, 1);
             block.scale = factor.recip() + poison;
         }
     }
@@ -143,8 +139,11 @@ fn round_weights<S: Simd>(
 impl Lines<'_> {
     /// Two vectors from byte `at` on.
     #[inline(always)]
-    fn read<S: Simd>(self, s: S, at: usize) -> [S::W; 2] {
+    fn read<S: Simd>(self, s: S, at: usize, prefetches: bool) -> [S::W; 2] {
         let bytes = &self.bytes[at..at + 8 * S::LANES];
+        for line in (0..if prefetches { 8 * S::LANES } else { 0 }).step_by(64) {
+            s.prefetch_weights(self.upcoming.wrapping_add(at + line));
+        }
         // SAFETY: `bytes` holds two vectors.
         unsafe { [s.load_words(bytes.as_ptr()), s.load_words(bytes.as_ptr().add(4 * S::LANES))] }
     }
@@ -171,11 +170,11 @@ fn score<S: Simd, const R: usize>(
                 dots[r] = [s.splat_word((-128 * rows[r][words - 1] as i32) as u32); 2];
             }
             for (index, bytes) in keys.bytes.chunks_exact(BLOCK * PAGE_TOKENS).enumerate() {
-                let lines = Lines { bytes, ..keys };
-                keys.ahead.take_turns(s, R);
+                let lines =
+                    Lines { bytes, upcoming: keys.upcoming.wrapping_add(index * bytes.len()) };
                 let inputs: [&Block; R] = std::array::from_fn(|r| &blocks[r][index]);
                 unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
-                    let codes = lines.read(s, 4 * (quad * PAGE_TOKENS + slot));
+                    let codes = lines.read(s, 4 * (quad * PAGE_TOKENS + slot), first == 0);
                     for r in 0..R {
                         for v in 0..2 {
                             dots[r][v] = s.dot_bytes(dots[r][v], codes[v], inputs[r], quad);
@@ -208,12 +207,12 @@ fn add_values<S: Simd, const R: usize>(
     enable!(s, {
         let weights: &[Block; R] = weights[first..].first_chunk().expect("the rows have weights");
         for (index, bytes) in values.bytes.chunks_exact(BLOCK * PAGE_TOKENS).enumerate() {
-            let lines = Lines { bytes, ..values };
-            values.ahead.take_turns(s, R);
+            let lines =
+                Lines { bytes, upcoming: values.upcoming.wrapping_add(index * bytes.len()) };
             for dim in (0..BLOCK).step_by(2 * S::LANES) {
                 let mut dots = [[s.splat_word(0); 2]; R];
                 unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] if < BLOCK_QUADS, {
-                    let line = lines.read(s, 4 * (quad * BLOCK + dim));
+                    let line = lines.read(s, 4 * (quad * BLOCK + dim), first == 0);
                     for r in 0..R {
                         let weights = s.splat_word(weights[r].quad(quad));
                         for v in 0..2 {

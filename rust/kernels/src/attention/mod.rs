@@ -8,7 +8,6 @@ mod floats;
 mod integers;
 mod page;
 mod product;
-mod read_ahead;
 mod segment;
 
 use std::ops::Range;
@@ -51,7 +50,7 @@ impl HeadLayout {
             self.round_queries(queries, work);
         }
         dispatch!(self.isa, |s| for (done, index) in segments.enumerate() {
-            let segment = Segment::new(queries, index, &positions, page);
+            let segment = Segment::new(self, queries, index, &positions, page);
             let is_direct = are_apart || done == 0;
             let own = if is_direct { &mut states[done * len..][..len] } else { latest.resize(len) };
             match self.cache_type {

@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
-use super::page::PAGE_TOKENS;
-use super::read_ahead::ReadAhead;
+use super::page::{HeadLayout, PAGE_TOKENS};
 use crate::Floats;
 use crate::elementwise::exp_each;
 use crate::simd::{MAX_LANES, Simd};
 
 pub const SEGMENT_TOKENS: usize = 128;
 pub const PAGES: usize = SEGMENT_TOKENS / PAGE_TOKENS;
+
+/// About how far ahead the cache is prefetched.
+const READ_AHEAD: usize = 6 << 10;
 
 /// The queries of consecutive tokens that share a KV head.
 #[derive(Clone, Copy)]
@@ -44,18 +46,18 @@ pub struct Segment<'a> {
     pub slots: Range<usize>,
     /// The position at which that page starts.
     origin: usize,
-    /// Its own `count` pages, and then those of the next segment up to `end`.
-    pages: [&'a [u8]; 2 * PAGES],
+    pages: [&'a [u8]; PAGES],
     count: usize,
-    end: usize,
-    /// Whether no segment came before, to prefetch this one.
-    pub is_cold: bool,
+    /// What is read in turn: the pages' keys, their values, and the keys of the next segment.
+    parts: [*const u8; 3 * PAGES],
+    parts_ahead: usize,
 }
 
 impl<'a> Segment<'a> {
     /// The part of `positions` that lies in the `index`th segment.
     #[inline(always)]
     pub fn new<'p: 'a>(
+        layout: &HeadLayout,
         queries: Queries<'a>,
         index: usize,
         positions: &Range<usize>,
@@ -65,12 +67,26 @@ impl<'a> Segment<'a> {
         let end = positions.end.min((index + 1) * SEGMENT_TOKENS);
         let (first, last) = (start / PAGE_TOKENS, (positions.end - 1) / PAGE_TOKENS);
         let (origin, count) = (first * PAGE_TOKENS, end.div_ceil(PAGE_TOKENS) - first);
-        let (mut pages, known) = ([&[][..]; 2 * PAGES], (count + PAGES).min(last + 1 - first));
-        for (i, own) in pages[..known].iter_mut().enumerate() {
-            *own = page(first + i);
+        let (half, mut pages) = (layout.values_start(), [&[][..]; PAGES]);
+        let parts_ahead = (READ_AHEAD / half).clamp(1, PAGES);
+        let mut parts = [std::ptr::null(); 3 * PAGES];
+        for i in 0..count {
+            pages[i] = page(first + i);
+            (parts[i], parts[count + i]) = (pages[i].as_ptr(), pages[i][half..].as_ptr());
         }
-        let (slots, is_cold) = (start - origin..end - origin, start == positions.start);
-        Self { queries, slots, origin, pages, count, end: known, is_cold }
+        for i in 0..parts_ahead {
+            let next = first + count + i;
+            // At the end, what was just read stands in.
+            parts[2 * count + i] =
+                if next <= last { page(next).as_ptr() } else { parts[count - 1] };
+        }
+        if start == positions.start {
+            for page in &pages[..parts_ahead.min(count)] {
+                layout.isa.prefetch(&page[..half.min(READ_AHEAD)]);
+            }
+        }
+        let slots = start - origin..end - origin;
+        Self { queries, slots, origin, pages, count, parts, parts_ahead }
     }
 
     #[inline(always)]
@@ -78,9 +94,15 @@ impl<'a> Segment<'a> {
         &self.pages[..self.count]
     }
 
+    /// What to prefetch while a page's keys are read.
     #[inline(always)]
-    pub fn next_pages(&self) -> &[&'a [u8]] {
-        &self.pages[self.count..self.end]
+    pub fn after_keys(&self, page: usize) -> *const u8 {
+        self.parts[page + self.parts_ahead]
+    }
+
+    #[inline(always)]
+    pub fn after_values(&self, page: usize) -> *const u8 {
+        self.after_keys(self.count + page)
     }
 
     /// Those of [`Self::slots`] that a query can see.
@@ -98,14 +120,7 @@ impl<'a> Segment<'a> {
     ///
     /// Here and in the callers, short passes over all queries let the CPU overlap their long chains.
     #[inline(always)]
-    pub fn weigh<S: Simd>(
-        &self,
-        s: S,
-        scores: &mut [f32],
-        states: &mut [f32],
-        width: usize,
-        ahead: &ReadAhead,
-    ) {
+    pub fn weigh<S: Simd>(&self, s: S, scores: &mut [f32], states: &mut [f32], width: usize) {
         const SIDE_BY_SIDE: usize = 4;
         let scores = scores.as_chunks_mut::<SEGMENT_TOKENS>().0;
         let (run, state_len) = (SIDE_BY_SIDE * S::LANES, width + MAX_LANES);
@@ -118,14 +133,12 @@ impl<'a> Segment<'a> {
             for chunk in scores.chunks_exact(S::LANES) {
                 max = s.max(s.read(chunk), max);
             }
-            ahead.take_turns(s, 1);
             state[..width].fill(0.0);
             state[width] = s.max_lanes(max);
         }
         for (scores, state) in scores.iter_mut().zip(states.chunks_exact_mut(state_len)) {
             let (max, mut sum) = (s.splat(state[width]), s.splat(0.0));
             for run in scores[..len].chunks_exact_mut(run) {
-                ahead.take_turns(s, 2);
                 let mut exponents = [max; SIDE_BY_SIDE];
                 for (i, exponent) in exponents.iter_mut().enumerate() {
                     *exponent = s.sub(s.read(&run[i * S::LANES..]), max);
