@@ -25,6 +25,7 @@ FOLDER = click.Path(exists=True, resolve_path=True, path_type=Path)
 
 Timing = tuple[int, float]
 """Tokens decoded, and seconds."""
+Complete = Callable[[list[int], int], Timing]
 
 
 def ways(peer: str, draft: Path) -> dict[str, str]:
@@ -41,9 +42,7 @@ def ways(peer: str, draft: Path) -> dict[str, str]:
 
 
 @contextmanager
-def serving(
-    peer: str, programs: Path, model: Path, flags: str
-) -> Iterator[Callable[[list[int], int], Timing]]:
+def serving(peer: str, programs: Path, model: Path, flags: str) -> Iterator[Complete]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [programs / "llama-server", "-m", model, "-t", THREADS, "-c", 2048, "-np", 1]
@@ -93,7 +92,7 @@ def main(questions: Path, model: Path, draft: Path, llama: Path, ik: Path) -> No
 
         # Reading a long prompt takes a peer far longer than the reply.
         trials = [it for _, it in speculation.read_prompts(llm, questions, 40, 3) if len(it) < 200]
-        engines = {("citric-rs", "automatic"): ours}
+        engines: dict[tuple[str, str], Complete] = {("citric-rs", "automatic"): ours}
         for peer, programs in {IK: ik, LLAMA: llama}.items():
             rates = {}
             for way, flags in ways(peer, draft).items():

@@ -13,6 +13,7 @@ import tiny_gguf
 import tiny_models
 import tiny_qtea
 from citric_rs import quantize
+from tiny_configs import CONFIGS
 
 SOURCE = Path(__file__).parents[1] / "rust/checkpoint/src"
 SMALL = {
@@ -34,6 +35,9 @@ GEMMA4 = {
 
 
 def small(family, **sizes):
+    """A family whose config lists its layers or its RoPE's pairs keeps its tiny model's sizes."""
+    if family != "gemma4" and re.search(r"layer_types|_idxs|long_factor", str(CONFIGS[family])):
+        return tiny_models.build(family, **sizes)
     return tiny_models.build(family, **SMALL | (GEMMA4 if family == "gemma4" else {}) | sizes)
 
 

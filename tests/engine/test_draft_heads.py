@@ -14,7 +14,8 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 def silence(module):
     """Its layers then add nothing to the residual stream, and its norms keep directions."""
     for name, tensor in module.state_dict().items():
-        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "layer_projection.weight")):
+        module_name = name.removesuffix(".weight")
+        if module_name.endswith(("o_proj", "out_proj", "down_proj", "layer_projection")):
             tensor.zero_()
         elif "norm" in name or name.endswith("layer_scalar"):
             tensor.fill_(1)
@@ -81,10 +82,12 @@ def test_a_random_head_changes_nothing(kind, tmp_path, text):
     params = {"max_tokens": 70, "seed": 1, "temperature": 1, "logit_bias": {7: 6.0, 8: 6.0}}
     with citric_rs.load(model, draft=None) as llm:
         expected = [it.token_ids for it in llm.batch(prompts, speculate=0, **params)]
-        scores = llm.score(prompts[-1])
+        scores, choices = llm.score(prompts[-1]), [text(1, 3), text(2, 40), text(3, 1)]
+        chances = llm.engine.score_endings(prompts[4][:50], choices).wait()
     for kv_budget in (None, 1_500_000):
         with citric_rs.load(model, draft=draft, kv_budget=kv_budget) as llm:
             assert (llm.score(prompts[-1]) == scores).all()
+            assert llm.engine.score_endings(prompts[4][:50], choices).wait() == chances
             for speculate in ("auto", 2, 31):
                 replies = llm.batch(prompts, speculate=speculate, **params)
                 assert [it.token_ids for it in replies] == expected

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use half::f16;
 
 use super::case::{Case, Outcome, uniform};
-use crate::matrix::{Layout, STRIP, Scratch};
+use crate::matrix::{Layout, Piece, STRIP, Scratch};
 use crate::nibbles;
 use crate::signs::{self, BAND, Tables};
 use crate::{Floats, Inputs, Isa, Rounding};
@@ -115,7 +115,15 @@ pub fn product(
         let (mut together, mut alone) = (vec![[0.0; STRIP]; tokens], [[0.0; STRIP]]);
         layout.multiply(bytes, strip, inputs, &mut together, scratch);
         for (token, x) in decoded.iter().enumerate() {
-            layout.multiply(bytes, strip, inputs.slice(token..token + 1), &mut alone, scratch);
+            let input = inputs.slice(token..token + 1);
+            layout.multiply(bytes, strip, input, &mut alone, scratch);
+            // The second token is done again, in halves.
+            for half in (0..2).filter(|_| token == 1) {
+                let (piece, mut sums) = (Piece { strip, half: Some(half) }, [[0.0; STRIP]]);
+                layout.multiply(bytes, piece, input, &mut sums, scratch);
+                let rows = half * STRIP / 2..(half + 1) * STRIP / 2;
+                alone[0][rows.clone()].copy_from_slice(&sums[0][rows]);
+            }
             for (row, weights) in weights.iter().enumerate() {
                 // A result that depends on its batch is as wrong as can be.
                 let same = together[token][row].to_bits() == alone[0][row].to_bits();

@@ -14,7 +14,7 @@ mod tile;
 use citric_formats::{CodedRow, Format, Levels};
 
 pub use panel::Scratch;
-pub use strip::{STRIP, Strip};
+pub use strip::{Piece, STRIP, Strip};
 
 use crate::codes::{Bits, Table, TernaryCodes};
 use crate::simd::lanes;
@@ -181,11 +181,24 @@ impl Layout {
     pub fn multiply(
         &self,
         bytes: &[u8],
-        strip: usize,
+        piece: impl Into<Piece>,
         inputs: Inputs,
         sums: &mut [Strip],
         scratch: &mut Scratch,
     ) {
+        self.multiply_piece(bytes, piece.into(), inputs, sums, scratch);
+    }
+
+    /// Not generic, so that the kernels are compiled once, and in this crate.
+    fn multiply_piece(
+        &self,
+        bytes: &[u8],
+        Piece { strip, half }: Piece,
+        inputs: Inputs,
+        sums: &mut [Strip],
+        scratch: &mut Scratch,
+    ) {
+        assert!(half.is_none_or(|half| half < 2));
         assert!(bytes.len() == self.bytes() && strip < self.strips());
         assert!(inputs.cols == self.cols && inputs.words.len() == sums.len() * inputs.row_words());
         assert!(inputs.rounding.floats() == self.tail.cols());
@@ -222,15 +235,15 @@ impl Layout {
             };
             match (format, inputs.rounding) {
                 (Format::Ternary { group: None }, Rounding::Token { .. }) => {
-                    product::multiply_integers(s, ternary(), inputs, out, scratch);
+                    product::multiply_integers(s, ternary(), half, inputs, out, scratch);
                 }
                 (Format::Ternary { .. }, Rounding::Groups) => {
-                    product::multiply(s, Grouped, ternary(), inputs, out, scratch);
+                    product::multiply(s, Grouped, ternary(), half, inputs, out, scratch);
                 }
                 _ => with_shape!(
                     s, format, cols,
-                    |shape| product::multiply(s, Scaled, shape.at(start, stride), inputs, out, scratch),
-                    in groups product::multiply(s, Grouped, shape.at(start, stride), inputs, out, scratch)
+                    |shape| product::multiply(s, Scaled, shape.at(start, stride), half, inputs, out, scratch),
+                    in groups product::multiply(s, Grouped, shape.at(start, stride), half, inputs, out, scratch)
                 ),
             }
         });

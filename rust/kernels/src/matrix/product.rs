@@ -16,11 +16,12 @@ const FEW_TILES: usize = 4;
 ///
 /// # Safety
 /// `panels` leads to all the panels of a strip, each with as many blocks as a row of `inputs`.
-/// `inputs` has a row of blocks for each element of `sums`.
+/// `inputs` has a row of blocks for each element of `sums`. `half` is below 2.
 pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
     s: S,
     _: L,
     panels: Packed<S, C, K>,
+    half: Option<usize>,
     inputs: Inputs,
     sums: &mut [Strip],
     scratch: &mut Scratch,
@@ -35,6 +36,12 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
     };
     // SAFETY: every tile below stays within the strip's panels, the blocks and the tokens.
     unsafe {
+        if let Some(half) = half.filter(|_| tokens == 1) {
+            for row in (half * STRIP / 2..(half + 1) * STRIP / 2).step_by(S::LANES) {
+                L::add::<S, _, 1, 1>(s, panels.skip(row / S::LANES), all.skip(0, 0, row));
+            }
+            return;
+        }
         if const { 4 * S::LANES <= STRIP } && tokens == 1 {
             // Four streams of reads are a tenth faster than two, on Zen 3.
             for panel in (0..STRIP / S::LANES).step_by(4) {
@@ -97,12 +104,13 @@ unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const EVERY_SIZE: bool>(
 pub unsafe fn multiply_integers<S: Simd, C: Codes<S>, K: Scales>(
     s: S,
     panels: Packed<S, C, K>,
+    half: Option<usize>,
     inputs: Inputs,
     sums: &mut [Strip],
     scratch: &mut Scratch,
 ) {
     // SAFETY: the caller's duty.
-    unsafe { multiply(s, Integer, panels, inputs, sums, scratch) };
+    unsafe { multiply(s, Integer, panels, half, inputs, sums, scratch) };
     enable!(
         s,
         for (sums, row) in sums.iter_mut().zip(inputs.words.chunks_exact(inputs.row_words())) {

@@ -335,8 +335,11 @@ impl Tile for Integer {
             // Small tiles have registers for several chains of sums. The odd ones take the lifted
             // quads, and wide ones hide the four cycles that a dot product waits for its own sum.
             let lifted = const { P::LIFT > 0 && V * T <= 4 };
-            let chains =
-                if S::NARROW_SUMS { 1 + usize::from(lifted) } else { 8_usize.div_ceil(V * T) };
+            let chains = if S::NARROW_SUMS {
+                1 + usize::from(lifted)
+            } else {
+                8_usize.div_ceil(V * T).min(4)
+            };
             // Each half of a narrow sum takes two products from each quad of its chain.
             let largest = usize::from(P::MAX_CODE) << if lifted { P::LIFT } else { 0 };
             let narrow_quads = chains * (i16::MAX as usize / (2 * 127 * largest));

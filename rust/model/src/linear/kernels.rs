@@ -12,7 +12,7 @@ use citric_kernels::{Inputs, Isa, Rounding};
 use citric_pool::PerWorker;
 
 use super::experts::ExpertKernels;
-use super::strips::even_share;
+use super::strips::{even_share, update_with_product};
 use super::{
     Input, Matrix, Products, Residual, Rounded, Routes, Workspace, fill_strips, joint_width,
 };
@@ -95,30 +95,16 @@ impl Kernels {
     }
 
     fn add_product(&self, ops: Ops, inputs: Inputs, linear: &Linear<Matrix>, residual: Residual) {
-        let (Ops { team, math, .. }, Residual { x, norm, delta }) = (ops, residual);
-        let (isa, tokens, width) = (self.isa, x.len(), x.width());
+        let (math, workspaces, Residual { x, norm, delta }) =
+            (ops.math, &self.workspaces, residual);
         if norm.is_some() {
-            fill_strips(
-                team,
-                &self.workspaces,
-                delta.reshape(tokens, width),
-                |space, strip, tokens| space.project(isa, 0, linear, strip, inputs.slice(tokens)),
-            );
+            delta.reshape(x.len(), x.width());
+            update_with_product(ops, workspaces, linear, inputs, delta, <[f32]>::copy_from_slice);
             ops.add_residual(x, delta, norm);
         } else {
-            team.for_each_tile(
-                x.values(),
-                width,
-                [even_share(tokens), STRIP],
-                |mut tile, worker| {
-                    let (mut workspace, strip) =
-                        (self.workspaces.get(worker), tile.cols().start / STRIP);
-                    let sums = workspace.project(isa, 0, linear, strip, inputs.slice(tile.rows()));
-                    for (token, sums) in tile.rows().zip(sums) {
-                        isa.add_scaled(tile.row(token), math.residual_scale, sums);
-                    }
-                },
-            );
+            update_with_product(ops, workspaces, linear, inputs, x, |x, sums| {
+                math.isa.add_scaled(x, math.residual_scale, sums);
+            });
         }
         ops.lap(Phases::of(linear.weight.role).product);
     }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use citric_checkpoint::Linear;
-use citric_kernels::matrix::{self, Layout, STRIP, Strip};
+use citric_kernels::matrix::{self, Layout, Piece, STRIP, Strip};
 use citric_kernels::{Floats, Inputs, Isa, Rounding};
 use citric_pool::{PerWorker, Team, Tile};
 
 use super::Matrix;
-use crate::ops::Math;
+use crate::ops::{Math, Ops};
 use crate::rows::Rows;
 
 /// Tokens that meet a strip of weights together: enough to pay for unpacking it, and few enough
@@ -29,11 +29,11 @@ impl Workspace {
         buffer: usize,
         layout: Layout,
         bytes: &[u8],
-        strip: usize,
+        piece: impl Into<Piece>,
         inputs: Inputs,
     ) -> &mut [Strip] {
         let sums = self.sums[buffer].resize(inputs.tokens() * STRIP).as_chunks_mut().0;
-        layout.multiply(bytes, strip, inputs, sums, &mut self.scratch);
+        layout.multiply(bytes, piece, inputs, sums, &mut self.scratch);
         sums
     }
 
@@ -43,10 +43,11 @@ impl Workspace {
         isa: Isa,
         buffer: usize,
         Linear { weight, bias }: &Linear<Matrix>,
-        strip: usize,
+        piece: impl Into<Piece>,
         inputs: Inputs,
     ) -> &mut [Strip] {
-        let sums = self.multiply(buffer, weight.layout, &weight.storage, strip, inputs);
+        let piece @ Piece { strip, .. } = piece.into();
+        let sums = self.multiply(buffer, weight.layout, &weight.storage, piece, inputs);
         if let Some(bias) = bias {
             let bias = &bias[strip * STRIP..bias.len().min((strip + 1) * STRIP)];
             sums.iter_mut().for_each(|sums| isa.add(&mut sums[..bias.len()], bias));
@@ -77,6 +78,33 @@ impl Workspace {
 /// How many of `tokens` meet a strip together.
 pub fn even_share(tokens: usize) -> usize {
     tokens.div_ceil(tokens.div_ceil(TILE_TOKENS).max(1)).next_multiple_of(8).max(1)
+}
+
+/// Calls `job(row, sums)` with each token's part of a row of `out`, and that part of `linear(inputs)`.
+///
+/// The matrices that write to the residual stream have few strips. For one token they are cut in
+/// halves, if that keeps more of the team busy.
+pub fn update_with_product(
+    Ops { team, math, .. }: Ops,
+    workspaces: &PerWorker<Workspace>,
+    linear: &Linear<Matrix>,
+    inputs: Inputs,
+    out: &mut Rows,
+    job: impl Fn(&mut [f32], &[f32]) + Sync,
+) {
+    let (tokens, width, strips) = (out.len(), out.width(), linear.weight.layout.strips());
+    let rounds = |items: usize| items.div_ceil(team.threads());
+    let in_halves = tokens == 1 && rounds(strips) <= 4 && rounds(2 * strips) < 2 * rounds(strips);
+    let size = [even_share(tokens), if in_halves { STRIP / 2 } else { STRIP }];
+    team.for_each_tile(out.values(), width, size, |mut tile, worker| {
+        let (mut workspace, cols) = (workspaces.get(worker), tile.cols());
+        let (strip, first) = (cols.start / STRIP, cols.start % STRIP);
+        let piece = Piece { strip, half: in_halves.then_some(2 * first / STRIP) };
+        let sums = workspace.project(math.isa, 0, linear, piece, inputs.slice(tile.rows()));
+        for (token, sums) in tile.rows().zip(sums) {
+            job(tile.row(token), &sums[first..][..cols.len()]);
+        }
+    });
 }
 
 /// Copies each token's sums into its row of `tile`, from column `col` of the grid on.
