@@ -34,10 +34,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 });
 
 fn generate(model: &Path, weights: Precision) -> Result<(), Box<dyn std::error::Error>> {
-    let options = Options {
-        weights,
-        ..Options::new(Isa::from_env()?, CACHE.into())
-    };
+    let options = Options { weights, ..Options::new(Isa::from_env()?, CACHE.into()) };
     let settings = Settings { threads: Some(1), ..Settings::default() };
     let checkpoint = Checkpoint::open(model)?;
     let (engine, _) =
