@@ -49,9 +49,12 @@ pub unsafe fn multiply<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
             }
             return;
         }
+        // A larger tile would spill its sums, which halves the speed on Zen 4.
+        let is_cramped = L::HOLDS_SUMS_OVER_UNITS && C::UNIT_BLOCKS > 1;
+        let few = if is_cramped { S::TILE_TOKENS / 2 } else { FEW_TILES * S::TILE_TOKENS };
         for panel in (0..STRIP / S::LANES).step_by(2) {
             let (pair, operands) = (panels.skip(panel), all.skip(0, 0, panel * S::LANES));
-            if tokens <= FEW_TILES * S::TILE_TOKENS || const { S::TILE_TOKENS == 1 } {
+            if tokens <= few || const { S::TILE_TOKENS == 1 } {
                 add_tokens::<L, S, _, true>(s, pair, operands, tokens);
                 continue;
             }

@@ -29,6 +29,9 @@ impl Operands {
 
 /// An inner loop, with its own way of keeping sums.
 pub trait Tile {
+    /// Whether it needs twice the registers for codes whose blocks share words.
+    const HOLDS_SUMS_OVER_UNITS: bool = false;
+
     /// Adds the products of `operands.blocks` blocks to the sums.
     ///
     /// # Safety
@@ -237,6 +240,8 @@ impl Scaled {
 pub struct Grouped;
 
 impl Tile for Grouped {
+    const HOLDS_SUMS_OVER_UNITS: bool = true;
+
     #[inline(always)]
     unsafe fn add<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
         s: S,
