@@ -11,7 +11,8 @@ use crate::read::multi_token::MultiTokenHead;
 use crate::read::source::{Entries, Entry, MappedFile, Source};
 use crate::read::{checks, converted, gguf, hf, safetensors};
 use crate::{
-    Config, DraftHeadKind, Error, Form, Layer, Metadata, Result, Role, Tensor, Weights, bind,
+    Config, DraftHeadKind, Encoding, Error, Form, Layer, Metadata, Result, Role, Tensor, Weights,
+    bind,
 };
 
 /// The weights in a folder, best first.
@@ -169,12 +170,32 @@ impl Checkpoint {
         self.stored.matrices()
     }
 
-    /// If the model is all floats in safetensors files, its tensors. All but the matrices make
-    /// one row.
+    /// The model's tensors, if they are all plain floats or a GGUF file's Q8_0. All but the matrices
+    /// make one row.
     pub fn float_tensors(&self) -> Option<Vec<Tensor>> {
-        let is_plain = self.metadata.is_none() && self.layout.projections == Projections::Plain;
-        let tensor = |(name, entry): (&String, &Entry)| checks::as_matrix(name, entry).ok();
-        is_plain.then(|| self.entries.iter().map(tensor).collect())?
+        if self.layout.projections != Projections::Plain || self.config.token_rounding.is_some() {
+            return None;
+        }
+        let mut entries = self.entries.clone();
+        if self.metadata.is_some() {
+            entries.extend(gguf::rope_entries(&self.files).ok()?);
+        }
+        let names = &self.layout.names;
+        let taps = [names.delta_net.convolution, names.convolution.taps];
+        let tensor = |(name, mut entry): (String, Entry)| {
+            if taps.iter().any(|stem| name.ends_with(&format!(".{stem}.weight"))) {
+                entry.shape = vec![entry.shape.iter().product()];
+            }
+            let tensor = checks::as_matrix(&name, &entry).ok()?;
+            let is_precise = tensor.encoding().is_float() || tensor.encoding() == Encoding::Q8_0;
+            (is_precise && tensor.input_map().is_none()).then_some(tensor)
+        };
+        entries.into_iter().map(tensor).collect()
+    }
+
+    /// For a GGUF file, one with the same keys and values and no tensors.
+    pub fn gguf_header(&self) -> Result<Option<Vec<u8>>> {
+        self.metadata.as_ref().map(|_| gguf::without_tensors(&self.files[0].bytes)).transpose()
     }
 
     /// The keys and values of a GGUF file.

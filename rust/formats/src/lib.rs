@@ -7,9 +7,11 @@
 
 mod input_map;
 mod levels;
+mod trellis;
 
 pub use input_map::{HADAMARD_COLS, InputMap, TRIT_FACTORS, hadamard};
 pub use levels::Levels;
+pub use trellis::Trellis;
 
 /// Columns that share one activation scale. Rows are padded to whole blocks.
 pub const BLOCK: usize = 32;
@@ -61,6 +63,8 @@ pub enum Format {
     Table4(Levels),
     /// `scales[c / 256] * sub_scales[c / 16] * levels[code]`, 3-bit codes
     Table3(Levels),
+    /// `scales[0]` times [`Trellis::values`]
+    Trellis(Trellis),
     /// `scales[c / 128] * (code - 1)`, then `offsets` and `residuals` as further columns. Their
     /// inputs come from [`InputMap::Qtea`].
     Qtea { salient: usize },
@@ -78,6 +82,7 @@ impl Format {
             Self::Q5 | Self::Q5Min | Self::Q5Affine => 31,
             Self::Q6 => 63,
             Self::Q8 => 255,
+            Self::Trellis(trellis) => (1 << trellis.bits()) - 1,
         }
     }
 
@@ -115,7 +120,7 @@ impl Format {
     pub const fn scale_span(self, cols: usize) -> usize {
         match self {
             Self::Ternary { group: Some(group) } => group,
-            Self::Ternary { group: None } => cols.next_multiple_of(BLOCK),
+            Self::Ternary { group: None } | Self::Trellis(_) => cols.next_multiple_of(BLOCK),
             Self::Ternary128 | Self::Binary => GROUP,
             Self::Qtea { .. } => QTEA_GROUP,
             _ if self.sub_scale_span().is_some() => SUPER_BLOCK,
@@ -142,10 +147,12 @@ impl Format {
 
 /// One row of a matrix, a byte for each code. The fields that a format does not use are empty.
 ///
-/// `scales` and `mins` hold `f16` values, except in `Ternary`, `Qtea`, `Fp4`, `Table4` and `Table3`.
+/// `scales` and `mins` hold `f16` values, except in `Ternary`, `Trellis`, `Qtea`, `Fp4`, `Table4` and
+/// `Table3`.
 #[derive(Clone, Debug)]
 pub struct CodedRow {
-    /// One for each column, then padding to a whole block. Padding may be any legal code.
+    /// One for each column, then padding to a whole block. Padding may be any legal code, but in a
+    /// trellis it bears on its neighbours.
     pub codes: Vec<u8>,
     pub scales: Vec<f32>,
     pub mins: Vec<f32>,
@@ -178,6 +185,13 @@ impl CodedRow {
     /// Writes the row's weights, one for each coded column and each float one.
     pub fn dequantize(&self, format: Format, weights: &mut [f32]) {
         const RUN: usize = BLOCK / 2;
+        if let Format::Trellis(trellis) = format {
+            for (weights, codes) in weights.chunks_mut(BLOCK).zip(self.codes.as_chunks().0) {
+                let pairs = weights.iter_mut().zip(trellis.values(codes));
+                pairs.for_each(|(weight, value)| *weight = self.scales[0] * value);
+            }
+            return;
+        }
         let (weights, floats) =
             weights.split_at_mut(weights.len() - self.offsets.len() - self.residuals.len());
         let values = self.offsets.iter().copied().chain(self.residuals.iter().copied().map(e4m3));

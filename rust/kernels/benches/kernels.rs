@@ -6,7 +6,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use citric_formats::{Format, Levels};
+use citric_formats::{Format, Levels, Trellis};
 use citric_kernels::attention::{self, CacheType, HeadLayout, Queries};
 use citric_kernels::check::random_row;
 use citric_kernels::matrix::{Layout, STRIP, Scratch};
@@ -18,8 +18,14 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 const COLS: usize = 2048;
 const STREAMED_BYTES: usize = 400 << 20;
 
-const KERNELS: [(&str, Format, Rounding); 13] = [
-    ("ternary", Format::Ternary { group: None }, Rounding::Token { floor: 1e-5 }),
+const TOKEN: Rounding = Rounding::Token { floor: 1e-5 };
+
+const KERNELS: [(&str, Format, Rounding); 17] = [
+    ("ternary", Format::Ternary { group: None }, TOKEN),
+    ("trellis2", Format::Trellis(Trellis::Bits2), TOKEN),
+    ("trellis3", Format::Trellis(Trellis::Bits3), TOKEN),
+    ("trellis4", Format::Trellis(Trellis::Bits4), TOKEN),
+    ("trellis5", Format::Trellis(Trellis::Bits5), TOKEN),
     ("ternary groups", Format::Ternary128, Rounding::Groups),
     ("binary", Format::Binary, Rounding::Groups),
     ("q2 affine", Format::Q2Affine, Rounding::Blocks),

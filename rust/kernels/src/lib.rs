@@ -40,6 +40,7 @@ pub mod nibbles;
 mod rotation;
 pub mod signs;
 mod simd;
+mod trellis;
 
 pub use elementwise::Activation;
 pub use floats::Floats;

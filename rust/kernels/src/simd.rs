@@ -1,5 +1,7 @@
 //! The vector operations that every kernel is written in, and that each instruction set supplies.
 
+use std::ops::Range;
+
 use half::f16;
 
 use crate::block::Block;
@@ -120,13 +122,37 @@ pub trait Simd: Copy {
     fn first_word(self, x: Self::W) -> u32;
     fn and(self, a: Self::W, b: Self::W) -> Self::W;
     fn or(self, a: Self::W, b: Self::W) -> Self::W;
+    fn xor(self, a: Self::W, b: Self::W) -> Self::W;
+    fn shift_left(self, x: Self::W, bits: u32) -> Self::W;
     fn shift_right(self, x: Self::W, bits: u32) -> Self::W;
     fn shift_right_signed(self, x: Self::W, bits: u32) -> Self::W;
     fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
     fn to_float(self, x: Self::W) -> Self::F;
 
+    /// Shifts either way, so that bit `from` becomes bit `to`.
+    #[inline(always)]
+    fn move_bits(self, x: Self::W, from: u32, to: u32) -> Self::W {
+        if from > to { self.shift_right(x, from - to) } else { self.shift_left(x, to - from) }
+    }
+
+    /// The bits of `a` where `mask` has ones, and elsewhere those of `b`.
+    #[inline(always)]
+    fn select_bits(self, mask: u32, a: Self::W, b: Self::W) -> Self::W {
+        self.or(self.and(a, self.splat_word(mask)), self.and(b, self.splat_word(!mask)))
+    }
+
     /// For each byte of `indices`, the entry of `table` that its low four bits name.
     fn look_up(self, table: &[u8; 16], indices: Self::W) -> Self::W;
+
+    /// [`Self::look_up`] with one or two more bits of index, which are `bits` of each byte of `high`.
+    /// If it is one, the table's halves must be equal. `bits` should be a constant.
+    fn look_up_wide(
+        self,
+        table: &[u8; 64],
+        low: Self::W,
+        high: Self::W,
+        bits: Range<u32>,
+    ) -> Self::W;
 
     /// Adds to each byte of `sums` the entry of `tables[which]` that the same byte of `indices`
     /// names. Indices are below 16, no sum may overflow, and `which` should be a constant.

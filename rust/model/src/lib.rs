@@ -8,6 +8,7 @@
 mod batch;
 mod cache;
 mod check;
+mod dense;
 mod draft_head;
 mod error;
 mod head;
@@ -36,6 +37,7 @@ use citric_pool::Team;
 pub use batch::{PageId, Span};
 pub use cache::CacheGroup;
 pub use check::{MatrixCheck, check_matrices};
+pub use dense::{ByteMatrix, transpose};
 pub use draft_head::DraftHeadShape;
 pub use error::Error;
 pub use head::{Candidate, Costs, Rescorer};

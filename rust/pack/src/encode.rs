@@ -3,7 +3,7 @@
 use std::array;
 
 use citric_checkpoint::Form;
-use citric_formats::BLOCK;
+use citric_formats::{BLOCK, Trellis};
 use half::f16;
 
 /// Blocks whose scales and levels are chosen already. `None` if `form` has no such blocks.
@@ -12,7 +12,7 @@ pub fn blocks(form: Form, scales: &[f32], levels: &[[i8; BLOCK]]) -> Option<Vec<
     match form {
         Form::Q4_0 => Some(blocks.flat_map(|(scale, levels)| q4_0(scale, levels)).collect()),
         Form::Q8_0 => Some(blocks.flat_map(|(scale, levels)| q8_0(scale, levels)).collect()),
-        Form::Ternary { .. } | Form::MixedTernary | Form::Qtea => None,
+        Form::Ternary { .. } | Form::MixedTernary | Form::Qtea | Form::Trellis(_) => None,
     }
 }
 
@@ -46,5 +46,13 @@ pub fn trit5<T: Copy>(weights: &[T], digit: impl Fn(T) -> u8, out: &mut Vec<u8>)
     out.extend(whole.iter().map(|five| byte(array::from_fn(|i| digit(five[i])))));
     if !tail.is_empty() {
         out.push(byte(array::from_fn(|i| tail.get(i).map_or(1, |&weight| digit(weight)))));
+    }
+}
+
+/// Writes a block of trellis codes: a little-endian word for each of their bits, the lowest first.
+#[inline]
+pub fn trellis(codes: &[u8; BLOCK], out: &mut [u8]) {
+    for (bit, word) in out.as_chunks_mut().0.iter_mut().enumerate() {
+        *word = Trellis::plane(codes, bit).to_le_bytes();
     }
 }

@@ -21,6 +21,7 @@ mod summary;
 mod ternary;
 #[cfg(test)]
 mod testing;
+pub mod viterbi;
 
 pub use blob::{Blob, BlobWriter};
 pub use cache::{CacheFile, Claim, Lookup};
@@ -29,5 +30,6 @@ pub use matrix::rows_as_q8_0;
 pub use packing::{Importance, Packing, Plan, Request, find_weights, unrounded_weights};
 pub use policy::Precision;
 pub use progress::{Progress, report};
+pub use quantize::largest_magnitude;
 pub use sizes::layout;
 pub use summary::{StoredType, Summary, summarize};

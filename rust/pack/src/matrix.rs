@@ -142,7 +142,9 @@ fn pack_rows(
             Form::Ternary { group } => {
                 ternary::pack(&values[..cols], group.unwrap_or(cols), &mut codes, &mut scales);
             }
-            Form::MixedTernary | Form::Qtea => unreachable!("only conversion makes {form:?}"),
+            Form::MixedTernary | Form::Qtea | Form::Trellis(_) => {
+                unreachable!("only conversion makes {form:?}")
+            }
         }
     }
     Ok((codes, scales))

@@ -29,6 +29,7 @@ const LEAST_IMPORTANCE: f32 = 1e-4;
 const ROUNDER: f32 = 12_582_912.0;
 
 /// NaN if there is one, since its bits are above those of any number.
+#[inline(always)]
 pub fn largest_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(
         values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits() as i32)) as u32,

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use citric_checkpoint::{Checkpoint, Encoding, Form, Role, Tensor};
-use citric_formats::Format;
+use citric_formats::{Format, Trellis};
 use citric_kernels::Isa;
 use citric_kernels::matrix::{Layout, STRIP};
 use serde::Serialize;
@@ -142,11 +142,11 @@ fn describe(format: Format) -> &'static str {
     match format {
         Format::Binary => "1 bit",
         Format::Ternary { .. } | Format::Ternary128 | Format::Qtea { .. } => "ternary",
-        Format::Q2Affine => "2 bits",
-        Format::Q3 | Format::Table3(_) => "3 bits",
-        Format::Q4 | Format::Q4Min | Format::Q4Affine => "4 bits",
+        Format::Q2Affine | Format::Trellis(Trellis::Bits2) => "2 bits",
+        Format::Q3 | Format::Table3(_) | Format::Trellis(Trellis::Bits3) => "3 bits",
+        Format::Q4 | Format::Q4Min | Format::Q4Affine | Format::Trellis(Trellis::Bits4) => "4 bits",
         Format::Iq4 | Format::Fp4 | Format::Table4(_) => "4 bits",
-        Format::Q5 | Format::Q5Min | Format::Q5Affine => "5 bits",
+        Format::Q5 | Format::Q5Min | Format::Q5Affine | Format::Trellis(Trellis::Bits5) => "5 bits",
         Format::Q6 => "6 bits",
         Format::Q8 => "8 bits",
     }

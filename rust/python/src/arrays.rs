@@ -1,6 +1,8 @@
 //! NumPy's matrices, as slices.
 
-use numpy::{Element, PyArray2, PyArrayMethods, PyReadonlyArray2, PyUntypedArrayMethods};
+use numpy::{
+    Element, PyArray2, PyArrayMethods, PyReadonlyArray2, PyReadwriteArray2, PyUntypedArrayMethods,
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -16,6 +18,14 @@ pub fn filled<T: Element>(
     let array = call_python(py, empty)?.cast_into::<PyArray2<T>>()?;
     fill(array.readwrite().as_slice_mut()?);
     Ok(array)
+}
+
+pub fn contents_mut<'a, T: Element>(
+    array: &'a mut PyReadwriteArray2<T>,
+    shape: [usize; 2],
+) -> PyResult<&'a mut [T]> {
+    contents(array, shape)?;
+    Ok(array.as_slice_mut()?)
 }
 
 pub fn contents<'a, T: Element>(

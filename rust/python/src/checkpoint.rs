@@ -107,6 +107,10 @@ impl Checkpoint {
         self.0.matrices().iter().map(|(role, tensor)| Matrix::new(Some(*role), tensor)).collect()
     }
 
+    fn gguf_header(&self) -> PyResult<Option<Vec<u8>>> {
+        self.0.gguf_header().map_err(model_error)
+    }
+
     fn float_tensors(&self) -> Option<Vec<Matrix>> {
         Some(self.0.float_tensors()?.iter().map(|tensor| Matrix::new(None, tensor)).collect())
     }

@@ -17,6 +17,7 @@ mod params;
 mod relay;
 mod request;
 mod waiting;
+mod workers;
 
 #[pyo3::pymodule(name = "_core")]
 mod module {
@@ -31,6 +32,7 @@ mod module {
         packers::{pack_blocks, pack_trits, row_bytes},
         params::default_params,
         request::{Doorbell, Embedding, Request, Scoring, Update},
+        workers::{ByteMatrix, Workers},
     };
 
     #[pymodule_export]

@@ -30,6 +30,7 @@ impl Binder<'_> {
         has_bias: bool,
         interleaved: Option<usize>,
     ) -> Result<Linear<Tensor>> {
+        let is_packed_form = !self.entries.contains_key(&format!("{stem}.weight"));
         let weight = match self.layout.projections {
             Projections::Plain => {
                 let (matrix, scale) = (self.matrix(stem, rows, cols)?, format!("{stem}.scale"));
@@ -49,7 +50,8 @@ impl Binder<'_> {
         if let Some(bias) = &mut bias {
             *bias = (0..rows).map(|row| bias[order.stored(row)]).collect();
         }
-        Ok(Linear { weight: weight.in_order(order), bias })
+        // Conversion writes rows as it has read them, in their plain order.
+        Ok(Linear { weight: if is_packed_form { weight } else { weight.in_order(order) }, bias })
     }
 
     fn citric(&mut self, stem: &str, rows: usize, cols: usize) -> Result<Tensor> {

@@ -28,6 +28,7 @@ impl FormReader<'_> {
             Form::Ternary { group } => self.ternary(group, rows, cols),
             Form::MixedTernary => self.mixed_ternary(rows, cols),
             Form::Qtea => self.qtea(rows, cols),
+            Form::Trellis(_) => self.trellis(form, rows, cols),
         });
         matrix.transpose()
     }
@@ -65,6 +66,14 @@ impl FormReader<'_> {
         let trits = self.codes(Form::MixedTernary, rows, map.coded_cols())?;
         let row_scales = self.take(Form::SCALES, "F32", &[rows])?;
         Ok(trits.with_scales(row_scales, None).with_input_map(map, map_bytes))
+    }
+
+    fn trellis(&mut self, form: Form, rows: usize, cols: usize) -> Result<Tensor> {
+        let scales = self.floats("input.scale", Encoding::F16, cols)?;
+        let map = self.share(InputMap::Rotated { scales, block: 1 << cols.trailing_zeros() });
+        let row_scales = self.take(Form::SCALES, "F32", &[rows])?;
+        let codes = self.codes(form, rows, cols)?;
+        Ok(codes.with_scales(row_scales, None).with_input_map(map, 2 * cols))
     }
 
     fn qtea(&mut self, rows: usize, cols: usize) -> Result<Tensor> {

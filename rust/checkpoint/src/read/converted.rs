@@ -3,14 +3,17 @@
 use std::path::Path;
 
 use crate::read::fields::{Fields, SIZE, bad_key};
-use crate::read::hf;
 use crate::read::source::{MappedFile, Source, is_file_name};
+use crate::read::{gguf, hf};
 use crate::{Error, Result};
 
 pub const MANIFEST: &str = "citric.json";
 
+/// Stands for the config and the tokenizer, where the source was a GGUF file.
+const GGUF_HEADER: &str = "gguf-header.bin";
+
 /// The newest version of the format. Every earlier one must stay readable.
-const VERSION: usize = 1;
+const VERSION: usize = 2;
 
 pub fn open(path: &Path) -> Result<Source> {
     let manifest = hf::read_json(path)?.ok_or(Error::MissingPart)?;
@@ -30,5 +33,12 @@ pub fn open(path: &Path) -> Result<Source> {
         }
         Ok(MappedFile { crc32: checksum, ..MappedFile::open_part(&folder.join(name))? })
     };
-    hf::open_files(folder, checksums.keys().map(file).collect::<Result<_>>()?)
+    let mut files: Vec<_> = checksums.keys().map(file).collect::<Result<_>>()?;
+    match files.iter().position(|file| file.path.ends_with(GGUF_HEADER)) {
+        Some(header) => {
+            files.swap(0, header);
+            gguf::open_converted(files)
+        }
+        None => hf::open_files(folder, files),
+    }
 }

@@ -9,7 +9,7 @@ use citric_formats::InputMap;
 use crate::model::layout::Layout;
 use crate::tensor::encoding::Encoding;
 use crate::tensor::mapping::Bytes;
-use crate::{Config, Error, Metadata, Result};
+use crate::{Config, Error, Form, Metadata, Result};
 
 pub struct Source {
     pub files: Vec<MappedFile>,
@@ -66,6 +66,12 @@ pub struct Entry {
     pub scale: Option<f32>,
     /// What inputs must pass through, if the rows are stored rotated.
     pub rotation: Option<Arc<InputMap>>,
+}
+
+/// The tensor that has a row for each of a matrix's: its weights, or the codes of a packed form.
+pub fn matrix_entry<'a>(entries: &'a Entries, stem: &str) -> Option<&'a Entry> {
+    let mut ends = ["weight"].into_iter().chain(Form::CONVERTED.map(Form::codes_name));
+    ends.find_map(|end| entries.get(&format!("{stem}.{end}")))
 }
 
 /// Adds one file's tensors, which must be new and must not overlap.

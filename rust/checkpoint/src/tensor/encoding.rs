@@ -1,6 +1,6 @@
 //! The ways in which files store numbers.
 
-use citric_formats::{Format, Levels};
+use citric_formats::{Format, Levels, Trellis};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(non_camel_case_types, reason = "these are the names that everyone knows")]
@@ -49,6 +49,8 @@ pub enum Encoding {
     BitNet2,
     /// Five base-3 digits a byte, afresh in each group of columns.
     Qtea,
+    /// For each block, a word for each bit of its codes.
+    Trellis(Trellis),
 }
 
 impl Encoding {
@@ -86,6 +88,7 @@ impl Encoding {
             Self::PTQ1_0 => (128, 28),
             Self::Trit5 => (5, 1),
             Self::Qtea => (128, 26),
+            Self::Trellis(trellis) => (32, 4 * trellis.bits()),
             Self::Trit8 | Self::BitNet2 => (1, 1),
         }
     }
@@ -115,6 +118,7 @@ impl Encoding {
             Self::Q5_K => Format::Q5Affine,
             Self::Q3_K => Format::Q3,
             Self::Q6_K => Format::Q6,
+            Self::Trellis(trellis) => Format::Trellis(trellis),
             Self::IQ4_NL => Format::Iq4,
             Self::MXFP4 | Self::Fp4Pairs => Format::Fp4,
             Self::IQ4_XS => Format::Table4(Levels::Iq4),
@@ -147,6 +151,7 @@ impl Encoding {
             Self::Fp4Pairs => "MXFP4".into(),
             Self::Trit5 => "trit5".into(),
             Self::Qtea => "QTEA".into(),
+            Self::Trellis(trellis) => format!("trellis{}", trellis.bits()),
             Self::Trit8 => "ternary int8".into(),
             Self::BitNet2 => "BitNet 2-bit".into(),
             _ => format!("{self:?}"),

@@ -1,6 +1,6 @@
 //! The forms in which packed files store a matrix, in place of its `.weight`.
 
-use citric_formats::Format;
+use citric_formats::{Format, Trellis};
 
 use super::encoding::Encoding;
 
@@ -20,11 +20,22 @@ pub enum Form {
     MixedTernary,
     /// Trits with a scale and an offset for each group, and a sparse FP8 residual.
     Qtea,
+    /// Trellis codes with a scale for each row, on rotated inputs.
+    Trellis(Trellis),
 }
 
 impl Form {
     /// The forms that a model's own files may hold.
-    pub const CONVERTED: [Self; 4] = [Self::Q4_0, Self::Q8_0, Self::MixedTernary, Self::Qtea];
+    pub const CONVERTED: [Self; 8] = [
+        Self::Q4_0,
+        Self::Q8_0,
+        Self::MixedTernary,
+        Self::Qtea,
+        Self::Trellis(Trellis::Bits2),
+        Self::Trellis(Trellis::Bits3),
+        Self::Trellis(Trellis::Bits4),
+        Self::Trellis(Trellis::Bits5),
+    ];
 
     /// Widest group first. Each is a multiple of the next, so what fits one fits all later ones.
     pub const TERNARY: [Self; 5] = [
@@ -45,6 +56,10 @@ impl Form {
             Self::Q8_0 => "q8_0",
             Self::Ternary { .. } | Self::MixedTernary => "trit5",
             Self::Qtea => "qtea.ternary",
+            Self::Trellis(Trellis::Bits2) => "trellis2",
+            Self::Trellis(Trellis::Bits3) => "trellis3",
+            Self::Trellis(Trellis::Bits4) => "trellis4",
+            Self::Trellis(Trellis::Bits5) => "trellis5",
         }
     }
 
@@ -55,6 +70,7 @@ impl Form {
             Self::Q8_0 => Encoding::Q8_0,
             Self::Ternary { .. } | Self::MixedTernary => Encoding::Trit5,
             Self::Qtea => Encoding::Qtea,
+            Self::Trellis(trellis) => Encoding::Trellis(trellis),
         }
     }
 
@@ -74,7 +90,7 @@ impl Form {
     pub const fn scales_per_row(self, cols: usize) -> usize {
         match self {
             Self::Ternary { group: Some(group) } => cols.div_ceil(group),
-            Self::Ternary { group: None } | Self::MixedTernary => 1,
+            Self::Ternary { group: None } | Self::MixedTernary | Self::Trellis(_) => 1,
             Self::Q4_0 | Self::Q8_0 | Self::Qtea => 0,
         }
     }

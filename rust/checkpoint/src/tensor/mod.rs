@@ -13,7 +13,7 @@ use std::sync::Arc;
 use citric_formats::{CodedRow, Format, GROUP, InputMap};
 use half::f16;
 
-use self::decode::{ggml, qtea, trits};
+use self::decode::{ggml, qtea, trellis, trits};
 use self::encoding::Encoding;
 use self::mapping::Bytes;
 use self::rows::RowOrder;
@@ -93,8 +93,9 @@ impl Tensor {
             let scale = f32::from_le_bytes(bytes);
             f16::from_f32(scale).to_f32() == scale
         };
-        let format = match group {
-            Some(GROUP) if table.as_chunks().0.iter().all(fits_a_half) => Format::Ternary128,
+        let format = match (self.encoding, group) {
+            (Encoding::Trellis(trellis), _) => Format::Trellis(trellis),
+            (_, Some(GROUP)) if table.as_chunks().0.iter().all(fits_a_half) => Format::Ternary128,
             _ => Format::Ternary { group },
         };
         Self { scaling: Scaling::Table(table), format: Some(format), ..self }
@@ -274,6 +275,10 @@ impl Tensor {
     fn decode(&self, bytes: &[u8], row: usize, format: Format, out: &mut CodedRow) {
         if let Scaling::Qtea(coefficients) = &self.scaling {
             return coefficients.decode(self.row_of(bytes, row), row, [self.rows, self.cols], out);
+        }
+        if let (Format::Trellis(trellis), Scaling::Table(scales)) = (format, &self.scaling) {
+            decode::floats(Encoding::F32, &scales[4 * row..][..4], &mut out.scales);
+            return trellis::codes(trellis, self.row_of(bytes, row), &mut out.codes);
         }
         if let Scaling::Exponents(exponents) = &self.scaling {
             let exponents = &exponents[row * out.scales.len()..];

@@ -46,6 +46,7 @@ impl Kernel {
         let mut all: Vec<_> =
             formats.map(|format| Self::Matrix(Some(format), Rounding::Blocks)).collect();
         all.extend([ternary[0], ternary[3], Q4].map(|format| Self::Matrix(Some(format), token)));
+        all.extend(citric_formats::Trellis::ALL.map(|it| Self::Matrix(Some(Trellis(it)), token)));
         let grouped = [ternary[0], ternary[3], Ternary128, Binary];
         all.extend(grouped.map(|format| Self::Matrix(Some(format), Rounding::Groups)));
         all.push(Self::Matrix(None, floats[0]));
@@ -84,6 +85,9 @@ impl Kernel {
                 format!("ternary matrix, a scale per {group}, by {}", scale(rounding))
             }
             Self::Matrix(Some(Format::Qtea { .. }), _) => "QTEA matrix".to_owned(),
+            Self::Matrix(Some(Format::Trellis(trellis)), _) => {
+                format!("trellis matrix of {} bits", trellis.bits())
+            }
             Self::Matrix(Some(format), rounding) => {
                 format!("{format:?} matrix by {}", scale(rounding))
             }

@@ -11,29 +11,33 @@ mod strip;
 mod tail;
 mod tile;
 
-use citric_formats::{CodedRow, Format, Levels};
+use citric_formats::{CodedRow, Format, Levels, Trellis};
 
 pub use panel::Scratch;
 pub use strip::{Piece, STRIP, Strip};
 
 use crate::codes::{Bits, Table, TernaryCodes};
 use crate::simd::lanes;
+use crate::trellis::TrellisCodes;
 use crate::{Inputs, Isa, Rounding};
 use panel::Shape;
 use scales::{Exponent, HalfPerGroup, Lane, PerBlock, PerGroup, TwoLevel, TwoLevelAffine};
 use tail::Tail;
-use tile::{Grouped, Scaled};
+use tile::{Grouped, Integer, Scaled, WideInteger};
 
 /// The widest matrix. Sums over a whole row stay exact in an `f32` up to here.
 pub const MAX_COLS: usize = 1 << 17;
 
 /// Evaluates a body with `$shape` bound to the panel [`Shape`] of a format. The formats that meet
-/// only [`Rounding::Groups`] may have a body of their own.
+/// only [`Rounding::Groups`], and those that meet only [`Rounding::Token`], may have bodies of their own.
 macro_rules! with_shape {
     ($s:ident, $format:expr, $cols:expr, |$shape:ident| $body:expr) => {
-        with_shape!($s, $format, $cols, |$shape| $body, in groups $body)
+        with_shape!($s, $format, $cols, |$shape| $body, in groups $body, in tokens $body)
     };
-    ($s:ident, $format:expr, $cols:expr, |$shape:ident| $body:expr, in groups $grouped:expr) => {
+    (
+        $s:ident, $format:expr, $cols:expr, |$shape:ident| $body:expr,
+        in groups $grouped:expr, in tokens $whole:expr
+    ) => {
         with_shape!(@arms $s, $format, $cols, $shape;
             Format::Ternary { .. } | Format::Qtea { .. } => trits($s), PerGroup, $body;
             Format::Ternary128 => trits($s), HalfPerGroup, $grouped;
@@ -52,6 +56,10 @@ macro_rules! with_shape {
             Format::Fp4 => Table::<4, 31>::new(Levels::Fp4), Exponent, $body;
             Format::Table4(levels) => Table::<4, 255>::new(levels), TwoLevel::<1>, $body;
             Format::Table3(levels) => Table::<3, 255>::new(levels), TwoLevel::<2>, $body;
+            Format::Trellis(Trellis::Bits2) => TrellisCodes::<2>, PerGroup, $whole;
+            Format::Trellis(Trellis::Bits3) => TrellisCodes::<3>, PerGroup, $whole;
+            Format::Trellis(Trellis::Bits4) => TrellisCodes::<4>, PerGroup, $whole;
+            Format::Trellis(Trellis::Bits5) => TrellisCodes::<5>, PerGroup, $whole;
         )
     };
     (@arms $s:ident, $format:expr, $cols:expr, $shape:ident;
@@ -224,7 +232,8 @@ impl Layout {
         let suits_inputs = match inputs.rounding {
             Rounding::Groups => format.has_whole_groups(),
             Rounding::Float { .. } => false,
-            _ => !matches!(format, Format::Ternary128 | Format::Binary),
+            Rounding::Token { .. } if matches!(format, Format::Trellis(_)) => true,
+            _ => !matches!(format, Format::Ternary128 | Format::Binary | Format::Trellis(_)),
         };
         assert!(suits_inputs, "{format:?} cannot meet inputs in {:?}", inputs.rounding);
         let (out, start) = (&mut *sums, first.as_ptr());
@@ -235,7 +244,7 @@ impl Layout {
             };
             match (format, inputs.rounding) {
                 (Format::Ternary { group: None }, Rounding::Token { .. }) => {
-                    product::multiply_integers(s, ternary(), half, inputs, out, scratch);
+                    product::multiply_integers(s, Integer, ternary(), half, inputs, out, scratch);
                 }
                 (Format::Ternary { .. }, Rounding::Groups) => {
                     product::multiply(s, Grouped, ternary(), half, inputs, out, scratch);
@@ -243,7 +252,8 @@ impl Layout {
                 _ => with_shape!(
                     s, format, cols,
                     |shape| product::multiply(s, Scaled, shape.at(start, stride), half, inputs, out, scratch),
-                    in groups product::multiply(s, Grouped, shape.at(start, stride), half, inputs, out, scratch)
+                    in groups product::multiply(s, Grouped, shape.at(start, stride), half, inputs, out, scratch),
+                    in tokens product::multiply_integers(s, WideInteger, shape.at(start, stride), half, inputs, out, scratch)
                 ),
             }
         });

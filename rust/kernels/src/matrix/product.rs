@@ -3,7 +3,7 @@
 use super::panel::{BlockIndex, Packed, Panels, Scratch, Unpacked};
 use super::scales::Scales;
 use super::strip::{STRIP, Strip};
-use super::tile::{Integer, Operands, Tile};
+use super::tile::{Operands, Tile};
 use crate::Inputs;
 use crate::codes::Codes;
 use crate::simd::Simd;
@@ -104,8 +104,9 @@ unsafe fn add_tokens<L: Tile, S: Simd, P: Panels<S>, const EVERY_SIZE: bool>(
 ///
 /// # Safety
 /// The arguments meet the conditions of [`multiply`].
-pub unsafe fn multiply_integers<S: Simd, C: Codes<S>, K: Scales>(
+pub unsafe fn multiply_integers<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
     s: S,
+    tile: L,
     panels: Packed<S, C, K>,
     half: Option<usize>,
     inputs: Inputs,
@@ -113,7 +114,7 @@ pub unsafe fn multiply_integers<S: Simd, C: Codes<S>, K: Scales>(
     scratch: &mut Scratch,
 ) {
     // SAFETY: the caller's duty.
-    unsafe { multiply(s, Integer, panels, half, inputs, sums, scratch) };
+    unsafe { multiply(s, tile, panels, half, inputs, sums, scratch) };
     enable!(
         s,
         for (sums, row) in sums.iter_mut().zip(inputs.words.chunks_exact(inputs.row_words())) {
@@ -126,7 +127,7 @@ pub unsafe fn multiply_integers<S: Simd, C: Codes<S>, K: Scales>(
                         panels.scales(s, panel, BlockIndex { unit: 0, place: 0 }, 0),
                     )
                 };
-                let centred = s.sub(s.to_float(dots), s.splat(token_sum));
+                let centred = s.sub(s.to_float(dots), s.splat(token_sum * f32::from(C::MAX) / 2.0));
                 s.write(sums, s.mul(centred, s.mul(scales, s.splat(token_scale))));
             }
         }

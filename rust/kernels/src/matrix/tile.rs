@@ -324,7 +324,8 @@ impl Grouped {
     }
 }
 
-/// For one scale a row and one a token: the sums are 32-bit integers, to be scaled at the end.
+/// For codes of up to three values, one scale a row and one a token: the sums are 32-bit integers, to
+/// be scaled at the end.
 pub struct Integer;
 
 impl Tile for Integer {
@@ -386,5 +387,71 @@ impl Tile for Integer {
                 first += run;
             }
         })
+    }
+}
+
+/// As [`Integer`], for codes up to 127, of which a narrow sum holds only one or two quads.
+pub struct WideInteger;
+
+impl Tile for WideInteger {
+    #[inline(always)]
+    unsafe fn add<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
+        s: S,
+        panels: P,
+        operands: Operands,
+    ) {
+        const { assert!(P::UNIT_BLOCKS == 1 && P::MAX_CODE < 128) };
+        // SAFETY: the caller vouches for all that the loops below reach.
+        enable!(s, unsafe {
+            // A second chain hides the four cycles that a dot product waits for its own sum.
+            let chains = if const { !S::NARROW_SUMS && V * T <= 4 } { 2 } else { 1 };
+            let mut dots = [[[s.splat_word(0); V]; T]; 2];
+            for block in 0..operands.blocks {
+                let inputs = inputs_at::<T>(operands, block);
+                for v in 0..V {
+                    // Quads that are four apart share most of their unpacking.
+                    unroll!(quad in [0, 2, 1, 3] {
+                        panels.prefetch(s, v, block, quad);
+                        panels.prefetch(s, v, block, quad + 4);
+                        let first = panels.quad::<false>(s, v, block, quad);
+                        let second = panels.quad::<false>(s, v, block, quad + 4);
+                        for t in 0..T {
+                            let dot = &mut dots[quad / 2 % chains][t][v];
+                            *dot = Self::add_pair::<S, P>(s, *dot, [first, second], inputs[t], quad);
+                        }
+                    });
+                }
+            }
+            for t in 0..T {
+                for v in 0..V {
+                    let sums = operands.skip(t, 0, v * S::LANES).sums.cast();
+                    let own = s.add_words(dots[0][t][v], dots[1][t][v]);
+                    s.store_words(sums, s.add_words(s.load_words(sums), own));
+                }
+            }
+        })
+    }
+}
+
+impl WideInteger {
+    /// Adds the products of `quad` and of the quad four after it to 32-bit sums.
+    #[inline(always)]
+    fn add_pair<S: Simd, P: Panels<S>>(
+        s: S,
+        sums: S::W,
+        [first, second]: [S::W; 2],
+        inputs: &Block,
+        quad: usize,
+    ) -> S::W {
+        if !S::NARROW_SUMS {
+            return s.dot_quad(s.dot_quad(sums, first, inputs, quad), second, inputs, quad + 4);
+        }
+        let zero = s.splat_word(0);
+        let first = s.dot_quad(zero, first, inputs, quad);
+        let both = match P::MAX_CODE {
+            ..64 => s.widen(s.dot_quad(first, second, inputs, quad + 4)),
+            _ => s.add_words(s.widen(first), s.widen(s.dot_quad(zero, second, inputs, quad + 4))),
+        };
+        s.add_words(sums, both)
     }
 }

@@ -10,7 +10,7 @@ use crate::read::fields::{
     COUNT, FLAG, Fields, NUMBER, POSITIONS, POSITIVE, SIZE, TEXT, TOKENS, bad_key,
 };
 use crate::read::fused;
-use crate::read::source::Entries;
+use crate::read::source::{Entries, matrix_entry};
 use crate::tensor::encoding::Encoding;
 use crate::{Activation, Config, DraftHeadKind, Error, HeadOrder, Metadata, Result, TokenRounding};
 
@@ -50,8 +50,8 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
         ));
     }
     let rotated_order = rotation::apply(metadata, family, entries)?;
-    let table_name = format!("{}.weight", Names::GGUF.embedding);
-    let table = entries.get(&table_name).ok_or(Error::MissingTensor(table_name))?;
+    let table = matrix_entry(entries, Names::GGUF.embedding)
+        .ok_or_else(|| Error::MissingTensor(format!("{}.weight", Names::GGUF.embedding)))?;
     let (mut ropes, is_assistant) = (Vec::new(), architecture == GGUF_ASSISTANT);
     let further_layers =
         if is_assistant { 0 } else { fields.or("nextn_predict_layers", COUNT, 0)? };
@@ -93,7 +93,7 @@ pub fn read(metadata: &Metadata, entries: &mut Entries) -> Result<(Config, Layou
             ..family.features
         },
         projections: Projections::Plain,
-        tied: !entries.contains_key(&format!("{}.weight", names.head)),
+        tied: matrix_entry(entries, names.head).is_none(),
         is_headless: false,
         norm_offset: 0.0,
         interleaved: family.gguf.interleaved,

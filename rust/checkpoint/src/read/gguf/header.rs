@@ -23,7 +23,17 @@ const I2_S_TRAILER_BYTES: usize = 32;
 
 pub struct Header {
     pub metadata: Metadata,
+    /// Where the list of tensors starts.
+    metadata_end: usize,
     pub tensors: Vec<(String, Entry)>,
+}
+
+/// A GGUF file with the keys and values of this one, and no tensors.
+pub fn without_tensors(file: &Bytes) -> Result<Vec<u8>> {
+    let mut bytes = file[..read(file)?.metadata_end].to_vec();
+    // The count of tensors follows the magic and the version.
+    bytes[MAGIC.len() + size_of::<u32>()..][..size_of::<u64>()].fill(0);
+    Ok(bytes)
 }
 
 pub fn read(file: &Bytes) -> Result<Header> {
@@ -56,6 +66,7 @@ pub fn read(file: &Bytes) -> Result<Header> {
         }
         metadata.insert(key, reader.value(kind, 0)?);
     }
+    let metadata_end = bytes.len() - reader.rest.len();
     reader.section = "list of tensors";
     let mut declared = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>>>()?;
 
@@ -67,7 +78,7 @@ pub fn read(file: &Bytes) -> Result<Header> {
     let data = file.slice(start, file.len() - start).expect("the start is within the file");
     settle_q2_0(&mut declared, data.len());
     let tensors = declared.into_iter().map(|tensor| tensor.locate(&data)).collect::<Result<_>>()?;
-    Ok(Header { metadata, tensors })
+    Ok(Header { metadata, metadata_end, tensors })
 }
 
 /// The first key and its value, from the start of a file.

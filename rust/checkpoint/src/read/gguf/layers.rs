@@ -12,7 +12,7 @@ use crate::read::fields::{
     COUNT, EXPERTS, FLAG, Fields, HEAD_DIM, LAYERS, SIZE, STATE_DIM, TAPS, bad_key,
 };
 use crate::read::multi_token;
-use crate::read::source::Entries;
+use crate::read::source::{Entries, matrix_entry};
 use crate::{DeltaNetConfig, Error, ExpertsConfig, LayerConfig, MixerKind, Result};
 
 /// The last `further_layers` blocks predict further tokens, and are not among the result.
@@ -87,7 +87,7 @@ pub fn read(
             && mixer == MixerKind::Attention
             && (local[index] || family.global_rope);
         let experts = experts(fields, family, index, count)?.filter(|_| index >= dense_layers);
-        let has = |stem| entries.contains_key(&format!("blk.{index}.{stem}.weight"));
+        let has = |stem| matrix_entry(entries, &format!("blk.{index}.{stem}")).is_some();
         Ok(LayerConfig {
             mixer,
             heads: heads[index],

@@ -13,11 +13,12 @@ use serde_json::Value;
 
 use crate::model::family::Family;
 use crate::read::fields::{COUNT, Fields};
+use crate::read::safetensors;
 use crate::read::source::{self, Entries, MappedFile, Source};
 use crate::{Error, Metadata, Result};
 
 pub use end_tokens::END_TOKENS;
-pub use header::MAGIC;
+pub use header::{MAGIC, without_tensors};
 
 /// Opens a file. Any part of a split model stands for them all.
 pub fn open(path: &Path) -> Result<Source> {
@@ -49,6 +50,27 @@ pub fn open(path: &Path) -> Result<Source> {
     }
     let (config, layout) = config::read(&metadata, &mut entries)?;
     Ok(Source { files, entries, config, layout, metadata: Some(metadata) })
+}
+
+/// Opens safetensors files with GGUF's names. The first file has no tensors, but GGUF's keys.
+pub fn open_converted(files: Vec<MappedFile>) -> Result<Source> {
+    let mut entries = Entries::new();
+    let metadata = read(&files[0], &mut entries)?;
+    for file in &files[1..] {
+        safetensors::add_tensors(&mut entries, file)?;
+    }
+    let (config, layout) = config::read(&metadata, &mut entries)?;
+    Ok(Source { files, entries, config, layout, metadata: Some(metadata) })
+}
+
+/// The tensors that [`open`] takes into the config.
+pub fn rope_entries(files: &[MappedFile]) -> Result<Entries> {
+    let mut entries = Entries::new();
+    for file in files {
+        read(file, &mut entries)?;
+    }
+    entries.retain(|name, _| name.starts_with("rope_"));
+    Ok(entries)
 }
 
 /// The keys and values of one GGUF file, which need not hold a model.

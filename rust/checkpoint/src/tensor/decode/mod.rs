@@ -6,6 +6,7 @@ mod floats;
 pub mod ggml;
 mod lattice;
 pub mod qtea;
+pub mod trellis;
 pub mod trits;
 
 pub use floats::floats;

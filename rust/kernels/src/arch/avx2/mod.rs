@@ -3,6 +3,7 @@
 pub mod dot;
 
 use std::arch::x86_64::*;
+use std::ops::Range;
 
 use half::f16;
 
@@ -100,6 +101,10 @@ impl<D: Dot> Simd for Avx2<D> {
         fn first_word(x: __m256i) -> u32 { _mm256_cvtsi256_si32(x) as u32 }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn shift_left(x: __m256i, bits: u32) -> __m256i {
+            _mm256_sll_epi32(x, _mm_cvtsi32_si128(bits as i32))
+        }
         fn shift_right(x: __m256i, bits: u32) -> __m256i {
             _mm256_srl_epi32(x, _mm_cvtsi32_si128(bits as i32))
         }
@@ -129,6 +134,30 @@ impl<D: Dot> Simd for Avx2<D> {
         }
         fn widen(sums: __m256i) -> __m256i {
             if D::NARROW_SUMS { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } else { sums }
+        }
+    }
+
+    /// A shuffle has 16 entries, so the further bits choose among the results of two or four.
+    #[inline(always)]
+    fn look_up_wide(
+        self,
+        table: &[u8; 64],
+        low: __m256i,
+        high: __m256i,
+        bits: Range<u32>,
+    ) -> __m256i {
+        let parts = table.as_chunks().0;
+        let (first, second) = (self.look_up(&parts[0], low), self.look_up(&parts[1], low));
+        let fifth_bit = self.move_bits(high, bits.start, 7);
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            let lower = _mm256_blendv_epi8(first, second, fifth_bit);
+            if bits.len() == 1 {
+                return lower;
+            }
+            let (third, fourth) = (self.look_up(&parts[2], low), self.look_up(&parts[3], low));
+            let upper = _mm256_blendv_epi8(third, fourth, fifth_bit);
+            _mm256_blendv_epi8(lower, upper, self.move_bits(high, bits.start + 1, 7))
         }
     }
 

@@ -3,6 +3,7 @@
 mod trit5;
 
 use std::arch::x86_64::*;
+use std::ops::Range;
 
 use half::f16;
 
@@ -95,6 +96,10 @@ impl Simd for Avx512 {
         fn first_word(x: __m512i) -> u32 { _mm512_cvtsi512_si32(x) as u32 }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn shift_left(x: __m512i, bits: u32) -> __m512i {
+            _mm512_sll_epi32(x, _mm_cvtsi32_si128(bits as i32))
+        }
         fn shift_right(x: __m512i, bits: u32) -> __m512i {
             _mm512_srl_epi32(x, _mm_cvtsi32_si128(bits as i32))
         }
@@ -104,6 +109,9 @@ impl Simd for Avx512 {
         fn add_words(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn to_float(x: __m512i) -> __m512 { _mm512_cvtepi32_ps(x) }
 
+        fn select_bits(mask: u32, a: __m512i, b: __m512i) -> __m512i {
+            _mm512_ternarylogic_epi32::<0xca>(_mm512_set1_epi32(mask as i32), a, b)
+        }
         fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_permutexvar_epi8(indices, _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())))
         }
@@ -120,6 +128,19 @@ impl Simd for Avx512 {
         fn dot(sums: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
             keep_order(_mm512_dpbusd_epi32(sums, codes, inputs))
         }
+    }
+
+    #[inline(always)]
+    fn look_up_wide(
+        self,
+        table: &[u8; 64],
+        low: __m512i,
+        high: __m512i,
+        bits: Range<u32>,
+    ) -> __m512i {
+        let indices = self.select_bits(0x0f0f_0f0f, low, self.move_bits(high, bits.start, 4));
+        // SAFETY: `self` proves that the CPU has the instructions, and the table is one vector.
+        unsafe { _mm512_permutexvar_epi8(indices, self.load_words(table.as_ptr())) }
     }
 }
 

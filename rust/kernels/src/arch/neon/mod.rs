@@ -2,6 +2,7 @@
 
 use std::arch::aarch64::*;
 use std::arch::asm;
+use std::ops::Range;
 
 use half::f16;
 
@@ -89,6 +90,8 @@ impl Simd for Neon {
         fn first_word(x: uint32x4_t) -> u32 { vgetq_lane_u32::<0>(x) }
         fn and(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { vandq_u32(a, b) }
         fn or(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { vorrq_u32(a, b) }
+        fn xor(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { veorq_u32(a, b) }
+        fn shift_left(x: uint32x4_t, bits: u32) -> uint32x4_t { vshlq_u32(x, vdupq_n_s32(bits as i32)) }
         fn shift_right(x: uint32x4_t, bits: u32) -> uint32x4_t { vshlq_u32(x, vdupq_n_s32(-(bits as i32))) }
         fn shift_right_signed(x: uint32x4_t, bits: u32) -> uint32x4_t {
             vreinterpretq_u32_s32(vshlq_s32(vreinterpretq_s32_u32(x), vdupq_n_s32(-(bits as i32))))
@@ -99,6 +102,15 @@ impl Simd for Neon {
         fn look_up(table: &[u8; 16], indices: uint32x4_t) -> uint32x4_t {
             let indices = vandq_u8(vreinterpretq_u8_u32(indices), vdupq_n_u8(15));
             vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), indices))
+        }
+        fn look_up_wide(table: &[u8; 64], low: uint32x4_t, high: uint32x4_t, bits: Range<u32>) -> uint32x4_t {
+            let high = vshlq_u32(high, vdupq_n_s32(4 - bits.start as i32));
+            let indices = vreinterpretq_u8_u32(vbslq_u32(vdupq_n_u32(0x0f0f_0f0f), low, high));
+            let entries = match bits.len() {
+                1 => vqtbl2q_u8(vld1q_u8_x2(table.as_ptr()), vandq_u8(indices, vdupq_n_u8(31))),
+                _ => vqtbl4q_u8(vld1q_u8_x4(table.as_ptr()), vandq_u8(indices, vdupq_n_u8(63))),
+            };
+            vreinterpretq_u32_u8(entries)
         }
         fn add_entries(sums: uint32x4_t, tables: &[[u8; 16]; 4], which: usize, indices: uint32x4_t) -> uint32x4_t {
             let entries = vqtbl1q_u8(vld1q_u8(tables[which].as_ptr()), vreinterpretq_u8_u32(indices));

@@ -2,6 +2,8 @@
 
 use std::array::from_fn;
 
+use std::ops::Range;
+
 use half::f16;
 
 use crate::codes::{TernaryCodes, TwoBitTrits};
@@ -91,6 +93,7 @@ impl Simd for Scalar {
         fn pow2(n: F) -> F { f32::from_bits(((n as i32 + 127) as u32) << 23) }
         fn and(a: W, b: W) -> W { a & b }
         fn or(a: W, b: W) -> W { a | b }
+        fn xor(a: W, b: W) -> W { a ^ b }
         fn add_words(a: W, b: W) -> W { a.wrapping_add(b) }
         fn sub_sums(a: W, b: W) -> W { a.wrapping_sub(b) }
         fn to_float(x: W) -> F { x as i32 as f32 }
@@ -118,6 +121,11 @@ impl Simd for Scalar {
     }
 
     #[inline]
+    fn shift_left(self, x: W, bits: u32) -> W {
+        x.map(|word| word << bits)
+    }
+
+    #[inline]
     fn shift_right(self, x: W, bits: u32) -> W {
         x.map(|word| word >> bits)
     }
@@ -130,6 +138,13 @@ impl Simd for Scalar {
     #[inline]
     fn look_up(self, table: &[u8; 16], indices: W) -> W {
         let entries = |word: u32| word.to_le_bytes().map(|index| table[usize::from(index % 16)]);
+        indices.map(|word| u32::from_le_bytes(entries(word)))
+    }
+
+    #[inline]
+    fn look_up_wide(self, table: &[u8; 64], low: W, high: W, bits: Range<u32>) -> W {
+        let entries = |word: u32| word.to_le_bytes().map(|index| table[usize::from(index % 64)]);
+        let indices = self.select_bits(0x0f0f_0f0f, low, self.move_bits(high, bits.start, 4));
         indices.map(|word| u32::from_le_bytes(entries(word)))
     }
 
