@@ -1,5 +1,6 @@
 """Writes tiny models into the working folder, and their files as a fuzzer's first inputs."""
 
+import json
 import re
 import shutil
 import sys
@@ -70,15 +71,16 @@ def gguf():
 
 def packed():
     base = small("llama").save("base")
-    for weights, bits in [("q4", None), ("q8", None), ("qtea", None), ("ternary", 3.4)]:
+    for weights in ["mixed", "q4", "q8", "qtea", "ternary"]:
+        bits = 3.4 if weights in ("mixed", "ternary") else None
         folder = Path(weights)
         quantize.convert(base, folder, weights=weights, bits=bits, windows=4, window_tokens=32)
         yield folder / "citric.json", folder
         # Checksums would turn every change away, so these are opened through an index.
         bare = Path(shutil.copytree(folder, f"{weights}-bare"))
         (bare / "citric.json").unlink()
-        index = '{"weight_map": {"a": "block-000.safetensors", "b": "shared.safetensors"}}'
-        (bare / "model.safetensors.index.json").write_text(index)
+        index = {"weight_map": {file.stem: file.name for file in bare.glob("*.safetensors")}}
+        (bare / "model.safetensors.index.json").write_text(json.dumps(index))
         yield from ((file, bare) for file in bare.glob("*.safetensors"))
     for family in ["citric", "citric-int8", "bitnet-2b4t", "bitnet-large"]:
         tiny = small(family)

@@ -18,6 +18,7 @@ __version__: str
 class Config(TypedDict):
     architecture: str
     vocab_size: int
+    hidden_size: int
     context: int
     bos_token: int | None
     has_experts: bool
@@ -169,7 +170,10 @@ class Checkpoint:
         """The decoder's matrices, in the order of the layers."""
 
     def float_tensors(self) -> list[Matrix] | None:
-        """Every tensor, if the model is plain floats in safetensors. A vector makes one row."""
+        """Every tensor, if the model is plain floats or GGUF's Q8_0. A vector makes one row."""
+
+    def gguf_header(self) -> bytes | None:
+        """For a GGUF file, one with the same keys and values and no tensors."""
 
     def check_matrices(self, threads: int | None = None) -> list[MatrixCheck]:
         """Runs each matrix that is stored packed through its kernel and through dense maths."""
@@ -230,7 +234,7 @@ class LayerRunner:
     """The transformer in floats, one layer at a time. For one thread at a time.
 
     Its matrix products are left to `multiply(matrices, inputs)`, which gives `inputs @ matrix.T`
-    for each of the matrices, and may change `inputs`. An exception from it spoils the stream.
+    for each of the matrices, and may change `inputs`. After an exception, restart the stream.
     """
 
     def __new__(
@@ -249,6 +253,10 @@ class LayerRunner:
     def __len__(self) -> int: ...
     @property
     def head(self) -> Matrix: ...
+    @property
+    def is_tied(self) -> bool:
+        """Whether the head is also the embedding."""
+
     @property
     def residual_scale(self) -> float:
         """Multiplies whatever a layer adds to the residual stream."""
@@ -270,6 +278,9 @@ class LayerRunner:
     def advance(self, stream: Stream, multiply: _Multiply) -> None:
         """Runs the stream's next layer. The last one ends with the final norm."""
 
+    def advance_half(self, stream: Stream, multiply: _Multiply) -> None:
+        """Runs only the layer's mixer or, if that is done, the rest of it."""
+
 @final
 class Stream:
     """Windows of tokens on their way through `LayerRunner`."""
@@ -277,8 +288,41 @@ class Stream:
     def states(self) -> NDArray[np.float32]:
         """A copy of the residual stream, `[tokens, hidden]`."""
 
-    def restart(self, layer: int, states: NDArray[np.float32]) -> None:
-        """Puts the stream in front of a layer, with these states."""
+    def restart(self, layer: int, states: NDArray[np.float32], halfway: bool = False) -> None:
+        """Puts the stream in front of a layer, or behind its mixer, with these states."""
+
+@final
+class Workers:
+    """Threads for the heavy arithmetic of conversion. All arrays must be contiguous."""
+
+    def __new__(cls, threads: int | None = None) -> Workers: ...
+    def to_bytes(self, weights: NDArray[np.float32]) -> ByteMatrix: ...
+    def transpose(self, values: NDArray[np.float32]) -> NDArray[np.float32]: ...
+    def search_trellis(
+        self,
+        bits: int,
+        wanted: NDArray[np.float32],
+        shares: NDArray[np.float32],
+        costs: Sequence[float],
+    ) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+        """For a block of each row: its stored codes, and the values that they stand for.
+
+        All is in the order of the path, and in units of the levels. What is wanted at a place falls
+        by `shares[place, earlier]` times each value that was chosen earlier. `costs` weigh the
+        squared errors.
+        """
+
+@final
+class ByteMatrix:
+    """Weights that were rounded for the 8-bit kernel, whose products err by under a percent."""
+
+    def apply(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """`inputs @ weights.T`"""
+
+    def add_to(
+        self, inputs: NDArray[np.float32], sums: NDArray[np.float32], *, lower: bool = False
+    ) -> None:
+        """Adds that to `sums`. With `lower`, what lies above the diagonal may be left out."""
 
 @final
 class Scoring:

@@ -12,9 +12,10 @@ import pytest
 import safetensors.numpy
 
 import citric_rs
+import tiny_gguf
 import tiny_models
 from citric_rs import ModelError, RequestError
-from citric_rs.quantize import convert
+from citric_rs.quantize import calibration, compensating, convert, passes
 from citric_rs.support import tensor_files
 
 SMALL = {"windows": 12, "window_tokens": 64}
@@ -43,7 +44,7 @@ def interrupt_at(layer):
     return progress
 
 
-@pytest.mark.parametrize("weights", ["q4", "q8", "qtea", "ternary"])
+@pytest.mark.parametrize("weights", ["mixed", "q4", "q8", "qtea", "ternary"])
 def test_the_folder_stands_alone_and_its_kernels_agree_with_dense_maths(
     weights, base, tmp_path, citric
 ):
@@ -74,6 +75,87 @@ def test_more_bits_stay_within_their_budget_and_buy_accuracy(base, tmp_path):
     assert errors == sorted(errors, reverse=True) and errors[2] < 0.6 * errors[0]
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_mixed_weights_share_their_budget_with_the_head(is_tied, tmp_path):
+    tiny = tiny_models.build(
+        "llama", hidden_size=192, intermediate_size=300, tie_word_embeddings=is_tied
+    )
+    source, reports = tiny.save(tmp_path / "source"), []
+    weights = sum(it.weight.numel() for it in tiny_models.projections(tiny.oracle).values())
+    weights += tiny.oracle.lm_head.weight.numel()
+    for bits in (2.5, 3.5, 4.5):
+        reports.append(convert(source, tmp_path / f"{bits}", weights="mixed", bits=bits, **SMALL))
+        files = (tmp_path / f"{bits}").glob("[bh]*.safetensors")
+        stored = sum(
+            it.nbytes for file in files for it in safetensors.numpy.load_file(file).values()
+        )
+        assert bits - 0.05 < 8 * stored / weights <= bits and reports[-1].bits_per_weight <= bits
+    assert reports[0].kl > 2 * reports[1].kl > 4 * reports[2].kl > 0
+
+
+def test_bits_go_to_the_matrices_that_move_the_logits(tmp_path):
+    tiny = tiny_models.build("llama")
+    tiny.tensors["model.layers.1.mlp.down_proj.weight"] *= 0.01
+    convert(tiny.save(tmp_path / "source"), tmp_path / "out", weights="mixed", bits=4, **SMALL)
+
+    def mlp_codes(layer):
+        names = safetensors.numpy.load_file(tmp_path / "out" / f"block-00{layer}.safetensors")
+        return {int(name[-1]) for name in names if "mlp" in name and "trellis" in name}
+
+    assert mlp_codes(1) == {2} and min(mlp_codes(0)) >= 4
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3.5", "lfm2", "granite"])
+def test_text_may_pass_in_pieces_that_are_worked_out_again(family, tmp_path, monkeypatch):
+    source = tiny_models.shared_build(family).save(tmp_path / "source")
+    whole = convert(source, tmp_path / "whole", weights="mixed", **SMALL)
+    monkeypatch.setattr(passes, "_STREAM_TOKENS", 320)
+    pieces = convert(source, tmp_path / "pieces", weights="mixed", **SMALL)
+    monkeypatch.setattr(compensating, "_KEPT_BYTES", 0)
+    convert(source, tmp_path / "again", weights="mixed", **SMALL)
+    assert pieces.kl == pytest.approx(whole.kl, rel=0.3)
+    assert contents(tmp_path / "again") == contents(tmp_path / "pieces")
+
+
+def test_a_wider_model_gets_more_text_if_the_file_has_it(base, prose, tmp_path, monkeypatch):
+    def windows(name, **options):
+        convert(base, tmp_path / name, weights="q8", window_tokens=16, **options)
+        return json.loads((tmp_path / name / "citric.json").read_text())["windows"]
+
+    assert windows("usual") == 8 * 300 // 16
+    (tmp_path / "short.txt").write_text(prose.read_text("utf-8")[:1500], "utf-8")
+    assert 48 < windows("short", calibration=tmp_path / "short.txt") < 100
+    monkeypatch.setattr(calibration, "_MOST_HIDDEN_VALUES", 192 * 16 * 60)
+    assert windows("bounded") == 60
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "kind"),
+    [
+        ("llama3", "llama", "F16"),
+        ("qwen2", "qwen2", "BF16"),
+        ("gemma3", "gemma3", "Q8_0"),
+        ("gemma4", "gemma4", "F16"),
+        ("qwen3.5", "qwen35", "F16"),
+        ("lfm2", "lfm2", "F16"),
+        ("phi3", "phi3", "F16"),
+    ],
+)
+def test_a_gguf_file_converts(family, architecture, kind, tmp_path):
+    tiny = tiny_models.build(family, **({"intermediate_size": 192} if kind == "Q8_0" else {}))
+    model = tiny_gguf.from_tiny(tiny, architecture)
+    file = model.with_matrices(lambda it: tiny_gguf.quantized(it, kind)).save(tmp_path / "a.gguf")
+    (tmp_path / "config.json").write_text("of another model")
+    expected, keys = logits(file, weights="f32"), citric_rs._core.Checkpoint(file).metadata()
+    for weights in ("q8", "mixed"):
+        convert(file, tmp_path / weights, weights=weights, windows=8, window_tokens=40)
+    file.unlink()
+    assert distance(logits(tmp_path / "q8", weights="f32"), expected) < 0.08
+    assert distance(logits(tmp_path / "mixed"), expected) < 0.6
+    assert citric_rs._core.Checkpoint(tmp_path / "mixed").metadata() == keys
+    assert not (tmp_path / "mixed" / "config.json").exists()
+
+
 @pytest.mark.parametrize(
     "family", sorted({*tiny_models.FLOAT_FAMILIES} - {*tiny_models.EXPERT_FAMILIES})
 )
@@ -88,6 +170,7 @@ def test_every_float_family_converts(family, tmp_path):
     [
         ("llama", {"weights": "qtea"}),
         ("gemma4", {"weights": "ternary", "bits": 3.4}),
+        ("gemma4", {"weights": "mixed", "bits": 3.4}),
         ("qwen3.5", {"weights": "qtea"}),
         ("qwen3.5", {"weights": "ternary", "bits": 3.4}),
     ],
@@ -159,7 +242,11 @@ def test_refusals_name_the_way_out_and_write_nothing(base, prose, tmp_path, citr
     assert "cannot read" in refusal("q4", "--calibration", tmp_path / "absent")
     assert "bits is for ternary" in refusal("q4", "--bits", 3)
     assert "1.58 to 3.4" in refusal("ternary", "--bits", 4)
+    assert "2.5 to 4.5" in refusal("mixed", "--bits", "nan")
     assert not any(tmp_path.iterdir())
+    four_bits = tiny_gguf.from_tiny(tiny_models.build("llama", intermediate_size=192), "llama")
+    four_bits = four_bits.with_matrices(lambda values: tiny_gguf.quantized(values, "Q4_0"))
+    assert "BF16 or Q8_0" in refusal("mixed", model=four_bits.save(tmp_path / "a.gguf"))
     assert "float original" in refusal(
         "q4", model=tiny_models.shared_build("bitnet-2b4t").save(tmp_path / "bitnet")
     )
@@ -185,7 +272,7 @@ def test_the_command_reports_the_cost_and_needs_no_torch(base, tmp_path):
     ]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "bits a weight" in result.stdout and "perplexity on held-out text" in result.stdout
-    assert "Warning" not in result.stderr
+    assert "KL divergence on that text: 0.00" in result.stdout and "Warning" not in result.stderr
 
 
 def test_a_ruinous_conversion_ends_with_a_warning(tmp_path, citric):

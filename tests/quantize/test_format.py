@@ -1,7 +1,8 @@
-"""Version 1 of the packed format, written here from its description. It must always open."""
+"""Each version of the packed format, written here from its description. They must always open."""
 
 import json
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,6 +38,44 @@ def ternary(rng, rows, cols, widths):
     }
 
 
+# The lower half of each table.
+LEVELS = {
+    2: "0 14 21 29",
+    3: "0 9 14 18 22 25 27 30",
+    4: "0 6 10 13 16 18 19 21 22 24 25 26 27 29 30 31",
+    5: "0 9 16 20 24 27 30 32 34 36 38 39 41 42 44 45 46 47 49 50 51 52 53 55 56 57 58 59 60 61 "
+    "62 63",
+}
+
+
+def trellis(rng, rows, cols, bits):
+    lower = np.array(LEVELS[bits].split(), float) - (63.5 if bits == 5 else 31.5)
+    codes = rng.integers(2**bits, size=(rows, -(-cols // 32), 32))
+    beside = np.pad(codes, [(0, 0), (0, 0), (1, 1)])
+    parity = (beside[..., :-2] + beside[..., 2:]) % 2
+    values = np.concatenate([lower, -lower[::-1]])[codes // 2 * 4 + 2 * parity + codes % 2]
+    values = values.reshape(rows, -1, 4, 8).swapaxes(2, 3).reshape(rows, -1)[:, :cols]
+    planes = (codes[:, :, None] >> np.arange(bits)[:, None] & 1).astype(np.uint8)
+    span = cols & -cols
+    scale = rng.normal(0, 0.1 / np.sqrt(span), cols).astype(np.float16)
+    scales = rng.uniform(0.02, 0.05, rows).astype(np.float32)
+    mixed = (values.reshape(-1, span) @ scipy.linalg.hadamard(span)).reshape(rows, -1)
+    return scales[:, None] * mixed * scale, {
+        f"trellis{bits}": np.packbits(planes, axis=-1, bitorder="little").reshape(rows, -1),
+        "scales": scales,
+        "input.scale": scale,
+    }
+
+
+def save(folder, tensors, config, version):
+    data = safetensors.numpy.save({name: it for name, it in tensors.items() if it is not None})
+    (folder / "all.safetensors").write_bytes(data)
+    (folder / "config.json").write_text(json.dumps(config))
+    manifest = {"version": version, "crc32": {"all.safetensors": zlib.crc32(data)}}
+    (folder / "citric.json").write_text(json.dumps(manifest))
+    return folder
+
+
 @pytest.fixture
 def write(tmp_path):
     """Writes the folder, with some tensors changed, and gives it with its oracle."""
@@ -49,13 +88,7 @@ def write(tmp_path):
         tensors |= {f"{stem}.{end}": array for end, array in parts.items()}
 
     def write(changes=(), version=1, **config):
-        changed = tensors | dict(changes)
-        data = safetensors.numpy.save({name: it for name, it in changed.items() if it is not None})
-        (tmp_path / "all.safetensors").write_bytes(data)
-        (tmp_path / "config.json").write_text(json.dumps(model.config | config))
-        manifest = {"version": version, "crc32": {"all.safetensors": zlib.crc32(data)}}
-        (tmp_path / "citric.json").write_text(json.dumps(manifest))
-        return tmp_path, model.oracle
+        return save(tmp_path, tensors | dict(changes), model.config | config, version), model.oracle
 
     return write
 
@@ -73,9 +106,28 @@ def test_version_1_opens_with_its_values(isa, weights, limit, write, monkeypatch
         )
 
 
+@pytest.mark.parametrize(
+    ("isa", "weights", "limit"), [("", "f32", 1e-4), ("", "auto", 0.1), ("scalar", "auto", 0.1)]
+)
+def test_version_2_opens_with_its_values(isa, weights, limit, tmp_path, monkeypatch):
+    monkeypatch.setenv("CITRIC_ISA", isa)
+    model, rng = tiny_models.build("llama", tie_word_embeddings=True), np.random.default_rng(0)
+    tensors = {name: tensor.float().numpy() for name, tensor in model.tensors.items()}
+    modules = tiny_models.projections(model.oracle) | {"model.embed_tokens": model.oracle.lm_head}
+    for index, (stem, module) in enumerate(modules.items()):
+        dense, parts = trellis(rng, *module.weight.shape, 2 + index % 4)
+        module.weight.data = torch.tensor(dense).float()
+        del tensors[f"{stem}.weight"]
+        tensors |= {f"{stem}.{end}": array for end, array in parts.items()}
+    with citric_rs.load(save(tmp_path, tensors, model.config, 2), weights=weights) as llm:
+        expected = tiny_models.oracle_logits(model.oracle, IDS)
+        assert tiny_models.relative_error(llm.logits(IDS), expected) < limit
+
+
+@pytest.mark.parametrize("form", [partial(ternary, widths=[64]), partial(trellis, bits=4)])
 @pytest.mark.parametrize("head", ["exact", "sketch"])
-def test_a_ternary_head_gets_its_input_map(head, write):
-    dense, parts = ternary(np.random.default_rng(1), tiny_models.VOCAB, 96, [64])
+def test_a_head_gets_its_input_map(head, form, write):
+    dense, parts = form(np.random.default_rng(1), tiny_models.VOCAB, 96)
     changes = {f"lm_head.{end}": array for end, array in parts.items()}
     folder, oracle = write(changes | {"lm_head.weight": None}, tie_word_embeddings=False)
     oracle.lm_head.weight = torch.nn.Parameter(torch.tensor(dense).float())
@@ -88,8 +140,8 @@ def test_a_ternary_head_gets_its_input_map(head, write):
 
 
 def test_a_later_version_asks_for_an_upgrade(write):
-    with pytest.raises(ModelError, match=r"version 2.*upgrade"):
-        citric_rs.load(write(version=2)[0])
+    with pytest.raises(ModelError, match=r"version 3.*upgrade"):
+        citric_rs.load(write(version=3)[0])
 
 
 def test_a_changed_bit_and_a_missing_file_are_named(write):

@@ -7,7 +7,12 @@ import pytest
 import scipy.linalg
 import torch
 
-from citric_rs.quantize import qtea, ternary, uniform
+from citric_rs import _core
+from citric_rs.quantize import qtea, ternary, trellis, uniform
+
+
+def mixed(bits, *arguments):
+    return trellis.quantise(_core.Workers(1), {"up": bits}, *arguments)
 
 
 def problem(rows=48, cols=200):
@@ -28,6 +33,7 @@ def loss(dense, weights, hessian):
     "method",
     [
         partial(uniform.quantise, 4),
+        partial(mixed, 3),
         partial(ternary.quantise, {"up": ()}),
         partial(ternary.quantise, {"up": (128, 64)}),
     ],
@@ -45,6 +51,7 @@ def test_knowing_the_inputs_cuts_the_error_of_the_outputs(method):
     [
         partial(uniform.quantise, 4),
         partial(uniform.quantise, 8),
+        partial(mixed, 4),
         partial(ternary.quantise, {"up": (64,)}),
     ],
 )
@@ -54,6 +61,27 @@ def test_rows_and_columns_of_zeros_do_no_harm(method):
     dense = method(["up"], [weights], hessian)[0].dense
     assert not dense[3].any()
     assert loss(dense, weights, hessian) < 0.1 * loss(0, weights, hessian)
+
+
+@pytest.mark.parametrize(("bits", "distortion"), trellis.DISTORTIONS.items())
+def test_heavy_tails_cost_trellis_codes_nothing(bits, distortion):
+    weights = np.random.default_rng(0).standard_t(4, (200, 512)).astype("f4")
+    found = mixed(bits, ["up"], [weights], np.eye(512, dtype="f4"))[0]
+    error = np.sum((found.dense - weights) ** 2) / np.sum(weights**2)
+    assert error == pytest.approx(distortion, rel=0.1)
+    assert sum(it.nbytes for it in found.tensors.values()) == trellis.stored_bytes((200, 512), bits)
+
+
+def test_products_in_bytes_are_within_a_percent_of_floats():
+    workers, rng = _core.Workers(2), np.random.default_rng(0)
+    values = (1e-9 * rng.normal(size=(300, 77))).astype("f4")
+    assert np.array_equal(workers.transpose(values), values.T)
+    expected, sums = values @ values.T, np.zeros((300, 300), "f4")
+    matrix = workers.to_bytes(values)
+    for _ in range(2):
+        matrix.add_to(values, sums, lower=True)
+    for found in (matrix.apply(values), sums / 2):
+        assert np.abs(np.tril(found - expected)).sum() < 0.01 * np.abs(np.tril(expected)).sum()
 
 
 def published_qtea(w, h):

@@ -14,14 +14,24 @@ _MUCH_WORSE = 1.5
 @click.command(short_help="Quantise a model, with calibration.")
 @click.argument("name", metavar="[MODEL]", required=False)
 @model_option
-@click.option("--weights", type=click.Choice(["q4", "q8", "qtea", "ternary"]), required=True)
+@click.option(
+    "--weights", type=click.Choice(["mixed", "q4", "q8", "qtea", "ternary"]), required=True
+)
 @click.option("-o", "--output", metavar="DIR", required=True, help="The folder to make.")
-@click.option("--bits", type=float, help="For ternary: up to 3.4 a weight. Default: one trit.")
+@click.option(
+    "--bits",
+    type=float,
+    help="A weight's share. Mixed: 2.5 to 4.5, by default 4.25. Ternary: up to 3.4, by default one "
+    "trit.",
+)
 @click.option(
     "--calibration", metavar="FILE", help="Text or JSON Lines. Default: the model's own samples."
 )
 @click.option(
-    "--windows", type=click.IntRange(1), metavar="N", help="To calibrate on. Default: 48."
+    "--windows",
+    type=click.IntRange(1),
+    metavar="N",
+    help="To calibrate on. Default: 48, and more for a wide model.",
 )
 @click.option("--window-tokens", type=click.IntRange(2), metavar="N", help="Default: 512.")
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="Default: physical cores.")
@@ -45,11 +55,12 @@ def convert(name: str | None, model: str | None, as_json: bool, **options: Any) 
             f"size: {report.size(result.source_bytes)} before, {report.size(result.bytes)} after "
             f"({result.bits_per_weight:.2f} bits a weight in the decoder)\n"
             f"perplexity on held-out text: {result.perplexity_before:.2f} before, "
-            f"{result.perplexity_after:.2f} after ({ratio:.2f} times)"
+            f"{result.perplexity_after:.2f} after ({ratio:.2f} times)\n"
+            f"KL divergence on that text: {result.kl:.3f}"
         )
     if ratio > _MUCH_WORSE:
         click.echo(
             f"Warning: the converted model is much worse, at {ratio:.1f} times the perplexity. "
-            "Expect wrong or garbled answers. Try --weights ternary --bits 3.4, or --weights q4.",
+            "Expect wrong or garbled answers. Try --weights mixed, with more --bits.",
             err=True,
         )

@@ -107,7 +107,7 @@ class Dense:
 
     def logits(self, windows: Iterable[Ids]) -> Iterator[Array]:
         for batch in _batches(windows, len, self._batch_tokens):
-            yield from map(self._head, self._states(batch))
+            yield from (dense.logits(self._runner, states) for states in self._states(batch))
 
     def judge(self, questions: Iterable[Question]) -> Iterator[list[Verdict]]:
         for batch in _batches(questions, _size, self._batch_tokens):
@@ -123,7 +123,7 @@ class Dense:
             chosen, best = np.empty(len(rows)), np.empty(len(rows), int)
             for start in range(0, len(rows), WINDOW_TOKENS):
                 part = slice(start, start + WINDOW_TOKENS)
-                logprobs = log_softmax(self._head(rows[part]))
+                logprobs = log_softmax(dense.logits(self._runner, rows[part]))
                 chosen[part] = logprobs[np.arange(len(logprobs)), targets[part]]
                 best[part] = logprobs.argmax(axis=1)
             verdicts = iter(_verdicts([ending for _, ending in pairs], chosen, best))
@@ -151,16 +151,6 @@ class Dense:
         for _ in range(len(self._runner)):
             self._runner.advance(stream, multiply)
         return np.split(stream.states(), np.cumsum([len(window) for window in windows])[:-1])
-
-    def _head(self, states: Array) -> Array:
-        logits = dense.product(self._runner.head, states * self._runner.logit_scale)
-        if cap := self._runner.logit_softcap:
-            np.multiply(np.tanh(logits / cap), cap, out=logits)
-        if not np.isfinite(logits.max()):
-            raise citric_rs.ModelError(
-                "the model gave a NaN or infinite logit; download or convert it again"
-            )
-        return logits
 
 
 def log_softmax(logits: Array) -> Array:

@@ -20,12 +20,26 @@ _SPREAD = 32
 _CHUNK_CHARACTERS = 1 << 18
 
 
-def from_file(source: Source, file: Path, count: int, length: int) -> list[list[int]]:
+FEWEST_WINDOWS = 48
+_TOKENS_PER_COLUMN = 8
+# A token carries about 16 bytes from layer to layer for each of its hidden dimensions.
+_MOST_HIDDEN_VALUES = 1 << 28
+
+
+def usual_windows(source: Source, length: int) -> int:
+    """A matrix with more columns needs more text, or its fit learns the text by heart."""
+    widest = max(matrix.shape[1] for matrix in source.weights.matrices())
+    most = _MOST_HIDDEN_VALUES // source.weights.config()["hidden_size"]
+    return max(min(_TOKENS_PER_COLUMN * widest, most) // length, FEWEST_WINDOWS)
+
+
+def from_file(source: Source, file: Path, fewest: int, most: int, length: int) -> list[list[int]]:
     """Disjoint windows, evenly spread and in the file's order."""
     tokenizer = source.tokenizer
     start = [] if tokenizer.bos is None else [tokenizer.bos]
     own = length - len(start)
-    ids = list(islice(_tokens(source, file), _SPREAD * count * length))
+    ids = list(islice(_tokens(source, file), _SPREAD * most * length))
+    count = max(min(len(ids) // own, most), fewest)
     if len(ids) < count * own:
         raise RequestError(
             f"{file} has {len(ids):,} tokens, and {count} windows of {length} (those held out "

@@ -14,10 +14,11 @@ from filelock import lock_descriptor
 
 from citric_rs.errors import ModelError, RequestError
 from citric_rs.sources import hub
+from citric_rs.sources.source import Source
 from citric_rs.support import tensor_files
 from citric_rs.support.dense import Array
 
-VERSION = 1
+VERSION = 2
 
 _Value = TypeVar("_Value")
 
@@ -85,14 +86,20 @@ class PartialFolder:
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # None yet, or torn by a crash.
             return 0, []
 
-    def finish(self, source: Path, facts: Mapping[str, Any]) -> None:
+    def finish(self, source: Source, facts: Mapping[str, Any]) -> None:
         """Adds the config, the tokenizer and the manifest."""
-        for name in hub.SIDE_FILES:
-            if (source / name).is_file():
-                (self.path / name).parent.mkdir(exist_ok=True)
-                with tensor_files.replacing(self.path / name) as file:
-                    file.write((source / name).read_bytes())
-        checksums = {file.name: _crc32(file) for file in sorted(self.path.glob("*.safetensors"))}
+        checked = sorted(self.path.glob("*.safetensors"))
+        if (header := source.weights.gguf_header()) is not None:
+            sides = {hub.GGUF_HEADER: header}
+            checked.append(self.path / hub.GGUF_HEADER)
+        else:
+            present = (name for name in hub.SIDE_FILES if (source.folder / name).is_file())
+            sides = {name: (source.folder / name).read_bytes() for name in present}
+        for name, contents in sides.items():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            with tensor_files.replacing(self.path / name) as file:
+                file.write(contents)
+        checksums = {file.name: _crc32(file) for file in checked}
         _write_json(self.path / hub.MANIFEST, {"version": VERSION, **facts, "crc32": checksums})
         for leftover in self.path.glob(".*.partial"):
             leftover.unlink()

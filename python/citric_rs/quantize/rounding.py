@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import linalg
 
 from citric_rs import _core
-from citric_rs.support.dense import Array
+from citric_rs.support.dense import Array, row_norms
 
 # Columns between matrix products. Within them the work is matrix times vector.
 _STRIDE = 64
@@ -66,12 +66,17 @@ class Feedback:
     def __init__(self, hessian: Array, order: NDArray[np.intp]) -> None:
         # With H = U Uᵀ and U upper triangular, the loss is a sum of one square for each column,
         # which holds only that column's error and earlier ones.
-        backwards = hessian[np.ix_(order[::-1], order[::-1])]
+        backwards = np.empty_like(hessian, order="C")
+        for row, col in zip(backwards, order[::-1], strict=True):
+            hessian[col].take(order[::-1], out=row, mode="clip")
         upper = linalg.cholesky(backwards.T, lower=True, overwrite_a=True, check_finite=False)[
             ::-1, ::-1
         ]
         self._order = order
-        self._shares = np.ascontiguousarray((upper / upper.diagonal()).T)
+        self.shares: Array = np.ascontiguousarray((upper / upper.diagonal()).T)
+        """How much of each earlier column's error a column takes on. Both are in `order`."""
+        self.spread = float(np.vdot(self.shares, self.shares)) / len(order) - 1
+        """The variance that this adds to a column, in errors' variances."""
         self.costs = np.empty(len(order), np.float32)
         """What a squared error costs in each column, once later ones have made up for it."""
         self.costs[order] = upper.diagonal() ** 2
@@ -81,7 +86,7 @@ class Feedback:
         levels, errors = np.empty_like(weights), np.empty_like(weights)
         for start in range(0, len(weights), _STRIDE):
             cols = self._order[start : start + _STRIDE]
-            shares = self._shares[start : start + _STRIDE]
+            shares = self.shares[start : start + _STRIDE]
             wanted = weights[cols] + shares[:, :start] @ errors[:start]
             for place, col in enumerate(cols.tolist()):
                 done = slice(start, start + place)
@@ -115,6 +120,13 @@ def polish(weights: Array, hessian: Array, grid: Grid, levels: Array) -> None:
             levels[col] = grid.nearest(col, wanted)
             changes[place] = before - levels[col] * scales
         errors[cols] += changes
+
+
+def column_sizes(weights: Array) -> Array:
+    """Each column's sum of squares, once every row has the same size. Never zero."""
+    sizes: Array = row_norms((weights * reciprocal(row_norms(weights))[:, None]).T) ** 2
+    sizes += 1e-4 * sizes.mean() + 1e-20
+    return sizes
 
 
 def reciprocal(values: Array) -> Array:

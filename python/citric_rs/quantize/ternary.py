@@ -13,7 +13,16 @@ from numpy.typing import NDArray
 from scipy import linalg
 
 from citric_rs import _core
-from citric_rs.quantize.rounding import Feedback, Grid, Rounded, pad, polish, reciprocal, trit5
+from citric_rs.quantize.rounding import (
+    Feedback,
+    Grid,
+    Rounded,
+    column_sizes,
+    pad,
+    polish,
+    reciprocal,
+    trit5,
+)
 from citric_rs.support.dense import Array, row_norms
 
 CHUNK = 64
@@ -84,7 +93,7 @@ def _quantise_together(matrices: Sequence[Array], hessian: Array, widths: Widths
     levels = feedback.round(weights, grid)
     polish(weights, mixed, grid, levels)
 
-    dense = (_mix(grid.weights(levels).T)[:, :cols] * scale)[:, np.argsort(order)]
+    dense = (_mix(grid.weights(levels).T)[:, :cols] * scale).take(np.argsort(order), axis=1)
     ninths = np.rint(9 * levels.T + 13).astype(np.uint8)
     planes = zip((9, 3, 1), (len(trits), *widths), strict=False)
     packed = trit5(
@@ -117,13 +126,6 @@ def _input_map(
         [-1, 1], len(order)
     )
     return order, scale.astype(np.float16).astype(np.float32)
-
-
-def column_sizes(weights: Array) -> Array:
-    """Each column's sum of squares, once every row has the same size. Never zero."""
-    sizes: Array = row_norms((weights * reciprocal(row_norms(weights))[:, None]).T) ** 2
-    sizes += 1e-4 * sizes.mean() + 1e-20
-    return sizes
 
 
 def _mix(values: Array) -> Array:

@@ -34,7 +34,7 @@ def quantise(
     cuts = np.cumsum([len(matrix) for matrix in matrices])[:-1]
     form = f"q{bits}_0"
     packed = np.split(_pack(form, grid.scales.T, levels.T), cuts)
-    dense = np.split(grid.weights(levels).T, cuts)
+    dense = np.split(grid.weights(levels).T.copy(), cuts)
     return [Rounded({form: its}, values) for its, values in zip(packed, dense, strict=True)]
 
 

@@ -31,6 +31,8 @@ _GGUF_TYPE = re.compile(r"[\w-]+", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _INDEX = "model.safetensors.index.json"
 MANIFEST = "citric.json"
+GGUF_HEADER = "gguf-header.bin"
+"""In a folder that was converted from a GGUF file, this stands for the config and the tokenizer."""
 CITRIC_WEIGHTS = ("model-trit5.safetensors", "model-ternary.safetensors")
 _WEIGHTS = (MANIFEST, *CITRIC_WEIGHTS, "model.safetensors", _INDEX)
 ADAPTER_CONFIG = "adapter_config.json"
@@ -320,7 +322,7 @@ def receipts_folder() -> Path:
 def is_folder_file(name: str) -> bool:
     """Whether a repository's file may be one of a model folder's, or an adapter's."""
     is_shard = name.endswith(".safetensors") and "/" not in name
-    return is_shard or name in (*SIDE_FILES, *_WEIGHTS, ADAPTER_CONFIG)
+    return is_shard or name in (*SIDE_FILES, *_WEIGHTS, GGUF_HEADER, ADAPTER_CONFIG)
 
 
 def _shards(index: Path) -> list[str]:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from citric_rs import _core
+from citric_rs.errors import ModelError
 
 Array = NDArray[np.float32]
 
@@ -32,6 +33,16 @@ def product(matrix: _core.Matrix, inputs: Array) -> Array:
 def multiply(matrices: Sequence[_core.Matrix], inputs: Array) -> Iterator[Array]:
     """The plain `multiply` of `_core.LayerRunner`."""
     return (product(matrix, inputs) for matrix in matrices)
+
+
+def logits(runner: _core.LayerRunner, states: Array) -> Array:
+    """From the states of a stream that has passed the last layer."""
+    found = product(runner.head, states * runner.logit_scale)
+    if cap := runner.logit_softcap:
+        np.multiply(np.tanh(found / cap), cap, out=found)
+    if not np.isfinite(found.max()):
+        raise ModelError("the model gave a NaN or infinite logit; download or convert it again")
+    return found
 
 
 def row_norms(values: Array) -> Array:

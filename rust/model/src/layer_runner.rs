@@ -65,6 +65,8 @@ pub struct Stream {
     state: State,
     /// The layer that comes next.
     pub layer: usize,
+    /// Whether that layer's mixer is done.
+    pub is_halfway: bool,
 }
 
 struct Window {
@@ -136,10 +138,10 @@ impl LayerRunner {
         self.run(team, multiply, |transformer, pass| {
             transformer.embed(pass, &mut state, &batch(&windows))
         })?;
-        Ok(Stream { windows, state, layer: 0 })
+        Ok(Stream { windows, state, layer: 0, is_halfway: false })
     }
 
-    /// Takes the stream through its next layer. After an error the stream is of no use.
+    /// Takes the stream through the next half of a layer. After an error its states are arbitrary.
     pub fn advance(
         &mut self,
         team: &Team,
@@ -148,8 +150,12 @@ impl LayerRunner {
     ) -> Result<(), Error> {
         let mut batch = batch(&stream.windows);
         self.run(team, multiply, |transformer, pass| {
-            transformer.set_positions(team, &batch);
-            transformer.layer(pass, &mut stream.state, &mut batch, stream.layer)?;
+            stream.is_halfway ^= true;
+            if stream.is_halfway {
+                transformer.set_positions(team, &batch);
+                return transformer.mixer(pass, &mut stream.state, &mut batch, stream.layer);
+            }
+            transformer.feed_forward(pass, &mut stream.state, stream.layer)?;
             stream.layer += 1;
             if stream.layer == transformer.config.layers.len() {
                 transformer.final_norm(pass, &mut stream.state);

@@ -90,7 +90,8 @@ impl<M: Sync> Transformer<M> {
     ) -> Result<(), P::Error> {
         self.set_positions(pass.team, batch);
         for index in 0..self.config.layers.len() {
-            self.layer(pass, state, batch, index)?;
+            self.mixer(pass, state, batch, index)?;
+            self.feed_forward(pass, state, index)?;
         }
         self.final_norm(pass, state);
         Ok(())
@@ -121,7 +122,8 @@ impl<M: Sync> Transformer<M> {
         }
     }
 
-    pub fn layer<P: Products<M>>(
+    /// The first half of a layer.
+    pub fn mixer<P: Products<M>>(
         &mut self,
         Pass { team, products, profile }: &mut Pass<P>,
         State { cache, x, layer_inputs }: &mut State,
@@ -129,9 +131,7 @@ impl<M: Sync> Transformer<M> {
         index: usize,
     ) -> Result<(), P::Error> {
         let place = cache.layer(self.first_cached_layer + index);
-        let Self {
-            config, weights, math, attention, delta_net, convolution, experts, scratch, ..
-        } = self;
+        let Self { config, weights, math, attention, delta_net, convolution, scratch, .. } = self;
         let (layer, ops) = (&weights.layers[index], Ops { team, math, profile });
         // Once the last cache is written, a row that needs no logits affects nothing.
         let is_last = is_last_to_cache(config, index);
@@ -172,8 +172,18 @@ impl<M: Sync> Transformer<M> {
             x.keep(&rows);
         }
         let residual = Residual { x, norm: post_norm.as_ref(), delta: &mut scratch.delta };
-        products.project_add(ops, Input::normed(&scratch.inner, sub_norm), output, residual)?;
+        products.project_add(ops, Input::normed(&scratch.inner, sub_norm), output, residual)
+    }
 
+    /// The second half.
+    pub fn feed_forward<P: Products<M>>(
+        &mut self,
+        Pass { team, products, profile }: &mut Pass<P>,
+        State { x, layer_inputs, .. }: &mut State,
+        index: usize,
+    ) -> Result<(), P::Error> {
+        let Self { weights, math, experts, scratch, .. } = self;
+        let (layer, ops) = (&weights.layers[index], Ops { team, math, profile });
         match &layer.ffn {
             Ffn::Mlp(weights) => {
                 let norm = weights.post_norm.as_ref();

@@ -68,6 +68,7 @@ impl Checkpoint {
         let (config, facts) = (self.0.config(), PyDict::new(py));
         facts.set_item("architecture", &config.architecture)?;
         facts.set_item("vocab_size", config.vocab_size)?;
+        facts.set_item("hidden_size", config.hidden_size)?;
         facts.set_item("context", config.context)?;
         facts.set_item("bos_token", config.bos_token)?;
         facts.set_item("has_experts", config.layers.iter().any(|layer| layer.experts.is_some()))?;

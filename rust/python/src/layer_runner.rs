@@ -66,6 +66,12 @@ impl LayerRunner {
     }
 
     #[getter]
+    fn is_tied(&self) -> bool {
+        let weights = self.runner.weights();
+        weights.head.name() == weights.embedding.name()
+    }
+
+    #[getter]
     fn residual_scale(&self) -> f32 {
         self.runner.config().residual_scale
     }
@@ -100,6 +106,13 @@ impl LayerRunner {
     }
 
     fn advance(&mut self, stream: &mut Stream, multiply: Bound<PyAny>) -> PyResult<()> {
+        if !stream.stream.is_halfway {
+            self.advance_half(stream, multiply.clone())?;
+        }
+        self.advance_half(stream, multiply)
+    }
+
+    fn advance_half(&mut self, stream: &mut Stream, multiply: Bound<PyAny>) -> PyResult<()> {
         if stream.stream.layer >= self.__len__() {
             return Err(PyValueError::new_err("the stream has passed the last layer"));
         }
@@ -125,10 +138,11 @@ impl Stream {
         })
     }
 
-    fn restart(&mut self, layer: usize, states: PyReadonlyArray2<f32>) -> PyResult<()> {
+    #[pyo3(signature = (layer, states, halfway=false))]
+    fn restart(&mut self, layer: usize, states: PyReadonlyArray2<f32>, halfway: bool) -> PyResult<()> {
         let own = self.stream.states();
         own.copy_from_slice(contents(&states, [own.len() / self.hidden_size, self.hidden_size])?);
-        self.stream.layer = layer;
+        (self.stream.layer, self.stream.is_halfway) = (layer, halfway);
         Ok(())
     }
 }
