@@ -18,14 +18,12 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 const COLS: usize = 2048;
 const STREAMED_BYTES: usize = 400 << 20;
 
-const TOKEN: Rounding = Rounding::Token { floor: 1e-5 };
-
 const KERNELS: [(&str, Format, Rounding); 17] = [
-    ("ternary", Format::Ternary { group: None }, TOKEN),
-    ("trellis2", Format::Trellis(Trellis::Bits2), TOKEN),
-    ("trellis3", Format::Trellis(Trellis::Bits3), TOKEN),
-    ("trellis4", Format::Trellis(Trellis::Bits4), TOKEN),
-    ("trellis5", Format::Trellis(Trellis::Bits5), TOKEN),
+    ("ternary", Format::Ternary { group: None }, Rounding::Token { floor: 1e-5 }),
+    ("trellis2", Format::Trellis(Trellis::Bits2), Rounding::BoundedToken),
+    ("trellis3", Format::Trellis(Trellis::Bits3), Rounding::BoundedToken),
+    ("trellis4", Format::Trellis(Trellis::Bits4), Rounding::BoundedToken),
+    ("trellis5", Format::Trellis(Trellis::Bits5), Rounding::BoundedToken),
     ("ternary groups", Format::Ternary128, Rounding::Groups),
     ("binary", Format::Binary, Rounding::Groups),
     ("q2 affine", Format::Q2Affine, Rounding::Blocks),

@@ -20,6 +20,9 @@ pub enum Rounding {
     /// To int8, with one scale for the row, as ternary models are trained. The row's largest
     /// magnitude counts as at least `floor`.
     Token { floor: f32 },
+    /// As [`Rounding::Token`], for a trellis. The scale also keeps the magnitudes of each eight values
+    /// that share a narrow sum within 511 together, which seldom binds after a rotation.
+    BoundedToken,
     /// Kept as floats for a float matrix, after [`Rounding::Token`] if a floor is given.
     Float { token_floor: Option<f32> },
 }
@@ -39,7 +42,7 @@ impl Rounding {
                 cols.div_ceil(BLOCK) * BLOCK_WORDS + self.floats()
             }
             // The sum of the whole row follows the blocks.
-            Self::Token { .. } => cols.div_ceil(BLOCK) * BLOCK_WORDS + 1,
+            Self::Token { .. } | Self::BoundedToken => cols.div_ceil(BLOCK) * BLOCK_WORDS + 1,
             Self::Float { .. } => cols,
         }
     }
@@ -109,9 +112,10 @@ impl Isa {
             }
             Rounding::Groups => round_groups(s, x, bytemuck::cast_slice_mut(words)),
             Rounding::Token { floor } => {
-                let (sum, blocks) = words.split_last_mut().expect("the row ends with its sum");
-                let factor = int8_factor(max_magnitude(s, x), floor);
-                *sum = round_blocks(s, x, Some(factor), bytemuck::cast_slice_mut(blocks));
+                round_token(s, x, int8_factor(max_magnitude(s, x), floor), words);
+            }
+            Rounding::BoundedToken => {
+                round_token(s, x, int8_factor(max_magnitude(s, x), bounding_floor(x)), words);
             }
             Rounding::Float { token_floor } => {
                 words.copy_from_slice(x);
@@ -131,6 +135,33 @@ pub(crate) const TINY: f32 = 1e-20;
 #[inline(always)]
 pub(crate) fn int8_factor(magnitude: f32, floor: f32) -> f32 {
     127.0 / if magnitude < floor { floor } else { magnitude }
+}
+
+#[inline(always)]
+fn round_token<S: Simd>(s: S, x: &[f32], factor: f32, words: &mut [f32]) {
+    let (sum, blocks) = words.split_last_mut().expect("the row ends with its sum");
+    *sum = round_blocks(s, x, Some(factor), bytemuck::cast_slice_mut(blocks));
+}
+
+/// The least magnitude that 127 may stand for in [`Rounding::BoundedToken`].
+#[inline(always)]
+fn bounding_floor(x: &[f32]) -> f32 {
+    /// Rounding can add a half to each of the eight.
+    const MOST: f32 = 511.0 - 4.0;
+    let (halves, rest) = x.as_chunks::<{ BLOCK / 2 }>();
+    let (mut last, mut largest) = ([0.0; BLOCK / 2], [0.0; 4]);
+    last[..rest.len()].copy_from_slice(rest);
+    for half in halves.iter().chain([&last]) {
+        let sum = |at: usize| {
+            (half[at].abs() + half[at + 8].abs()) + (half[at + 4].abs() + half[at + 12].abs())
+        };
+        let sums = [sum(0), sum(1), sum(2), sum(3)];
+        for (at, largest) in largest.iter_mut().enumerate() {
+            let pair = sums[at] + sums[at ^ 1];
+            *largest = if pair > *largest { pair } else { *largest };
+        }
+    }
+    (largest.into_iter().fold(0.0, f32::max) * (127.0 / MOST)).max(TINY)
 }
 
 #[inline(always)]

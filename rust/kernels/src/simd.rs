@@ -1,7 +1,5 @@
 //! The vector operations that every kernel is written in, and that each instruction set supplies.
 
-use std::ops::Range;
-
 use half::f16;
 
 use crate::block::Block;
@@ -144,15 +142,30 @@ pub trait Simd: Copy {
     /// For each byte of `indices`, the entry of `table` that its low four bits name.
     fn look_up(self, table: &[u8; 16], indices: Self::W) -> Self::W;
 
-    /// [`Self::look_up`] with one or two more bits of index, which are `bits` of each byte of `high`.
-    /// If it is one, the table's halves must be equal. `bits` should be a constant.
+    /// [`Self::look_up`] with one or two more bits of index. Each is given as a word and a place in
+    /// its bytes, which should be a constant. Without a `sixth`, the table's halves must be equal.
     fn look_up_wide(
         self,
         table: &[u8; 64],
         low: Self::W,
-        high: Self::W,
-        bits: Range<u32>,
+        fifth: (Self::W, u32),
+        sixth: Option<(Self::W, u32)>,
     ) -> Self::W;
+
+    /// Those indices, with arbitrary bits above them.
+    #[inline(always)]
+    fn wide_indices(
+        self,
+        low: Self::W,
+        fifth: (Self::W, u32),
+        sixth: Option<(Self::W, u32)>,
+    ) -> Self::W {
+        let indices = self.select_bits(0x0f0f_0f0f, low, self.move_bits(fifth.0, fifth.1, 4));
+        match sixth {
+            Some((word, at)) => self.select_bits(0x1f1f_1f1f, indices, self.move_bits(word, at, 5)),
+            None => indices,
+        }
+    }
 
     /// Adds to each byte of `sums` the entry of `tables[which]` that the same byte of `indices`
     /// names. Indices are below 16, no sum may overflow, and `which` should be a constant.

@@ -46,7 +46,10 @@ impl Kernel {
         let mut all: Vec<_> =
             formats.map(|format| Self::Matrix(Some(format), Rounding::Blocks)).collect();
         all.extend([ternary[0], ternary[3], Q4].map(|format| Self::Matrix(Some(format), token)));
-        all.extend(citric_formats::Trellis::ALL.map(|it| Self::Matrix(Some(Trellis(it)), token)));
+        all.extend(
+            citric_formats::Trellis::ALL
+                .map(|it| Self::Matrix(Some(Trellis(it)), Rounding::BoundedToken)),
+        );
         let grouped = [ternary[0], ternary[3], Ternary128, Binary];
         all.extend(grouped.map(|format| Self::Matrix(Some(format), Rounding::Groups)));
         all.push(Self::Matrix(None, floats[0]));
@@ -75,7 +78,7 @@ impl Kernel {
         let scale = |rounding| match rounding {
             Rounding::Blocks | Rounding::BlocksAndFloats(_) => "int8 blocks",
             Rounding::Groups => "int8 groups",
-            Rounding::Token { .. } => "int8 tokens",
+            Rounding::Token { .. } | Rounding::BoundedToken => "int8 tokens",
             Rounding::Float { .. } => "floats",
         };
         let name = match self {

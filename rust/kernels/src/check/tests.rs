@@ -1,7 +1,10 @@
+use citric_formats::{CodedRow, Trellis};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::*;
+use crate::Inputs;
+use crate::matrix::{Layout, STRIP, Scratch};
 
 fn cases() -> impl Strategy<Value = Case> {
     let cols = prop_oneof![1..70_usize, 150..330_usize, 470..520_usize, 1000..1100_usize];
@@ -100,7 +103,8 @@ fn values_that_are_not_finite_are_not_rounded_away() {
         for (at, bad) in [(0, f32::NAN), (21, f32::NAN), (39, f32::INFINITY)] {
             let mut x = [1.0; 40];
             x[at] = bad;
-            for rounding in [Rounding::Blocks, Rounding::Groups, Rounding::Token { floor: 1e-5 }] {
+            let token = Rounding::Token { floor: 1e-5 };
+            for rounding in [Rounding::Blocks, Rounding::Groups, token, Rounding::BoundedToken] {
                 let mut words = vec![0.0; rounding.row_words(x.len())];
                 isa.round(rounding, &x, &mut words);
                 let blocks: &[crate::block::Block] =
@@ -109,6 +113,27 @@ fn values_that_are_not_finite_are_not_rounded_away() {
             }
             assert_eq!(isa.max(&x).is_nan(), bad.is_nan());
         }
+    }
+}
+
+/// One outlier, once rotated, is equally large in every column.
+#[test]
+fn extreme_trellis_levels_times_even_inputs_do_not_overflow() {
+    let pairs = Isa::available().into_iter().flat_map(|isa| Trellis::ALL.map(|it| (isa, it)));
+    for ((isa, trellis), tokens) in pairs.flat_map(|pair| [(pair, 1), (pair, 40)]) {
+        let (format, rounding) = (Format::Trellis(trellis), Rounding::BoundedToken);
+        let layout = Layout::new(isa, Some(format), STRIP, 64);
+        let (mut bytes, mut row) = (vec![0; layout.bytes()], CodedRow::new(format, 64));
+        row.codes.fill(0);
+        row.scales.fill(1.0);
+        layout.pack_with(&mut bytes, &mut row, |_, _| {});
+        let mut words = vec![0.0; rounding.row_words(64)];
+        isa.round(rounding, &[-1.0; 64], &mut words);
+        let (words, mut sums) = (words.repeat(tokens), vec![[0.0; STRIP]; tokens]);
+        let inputs = Inputs::new(&words, 64, rounding);
+        layout.multiply(&bytes, 0, inputs, &mut sums, &mut Scratch::default());
+        let expected = 64.0 * trellis.middle();
+        assert!(sums.as_flattened().iter().all(|sum| (sum / expected - 1.0).abs() < 0.01));
     }
 }
 

@@ -29,7 +29,8 @@ use tile::{Grouped, Integer, Scaled, WideInteger};
 pub const MAX_COLS: usize = 1 << 17;
 
 /// Evaluates a body with `$shape` bound to the panel [`Shape`] of a format. The formats that meet
-/// only [`Rounding::Groups`], and those that meet only [`Rounding::Token`], may have bodies of their own.
+/// only [`Rounding::Groups`], and those that meet only [`Rounding::BoundedToken`], may have bodies of
+/// their own.
 macro_rules! with_shape {
     ($s:ident, $format:expr, $cols:expr, |$shape:ident| $body:expr) => {
         with_shape!($s, $format, $cols, |$shape| $body, in groups $body, in tokens $body)
@@ -232,7 +233,7 @@ impl Layout {
         let suits_inputs = match inputs.rounding {
             Rounding::Groups => format.has_whole_groups(),
             Rounding::Float { .. } => false,
-            Rounding::Token { .. } if matches!(format, Format::Trellis(_)) => true,
+            Rounding::BoundedToken => matches!(format, Format::Trellis(_)),
             _ => !matches!(format, Format::Ternary128 | Format::Binary | Format::Trellis(_)),
         };
         assert!(suits_inputs, "{format:?} cannot meet inputs in {:?}", inputs.rounding);

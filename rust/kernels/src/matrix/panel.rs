@@ -33,6 +33,9 @@ pub trait Panels<S: Simd>: Copy {
     /// See [`Codes::LIFT`].
     const LIFT: u32 = 0;
 
+    /// Whether a quad is a plain load.
+    const IS_UNPACKED: bool = false;
+
     /// One quad of codes for each row of a panel. `quad` counts from the start of the unit.
     ///
     /// # Safety
@@ -316,6 +319,7 @@ impl<S: Simd, C: Codes<S>, K: Scales> Panels<S> for Unpacked<Packed<S, C, K>> {
     const MAX_CODE: u8 = C::MAX;
     const RULE: Rule = K::RULE;
     const UNIT_BLOCKS: usize = 1;
+    const IS_UNPACKED: bool = true;
 
     #[inline(always)]
     unsafe fn quad<const LIFTED: bool>(

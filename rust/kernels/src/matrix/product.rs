@@ -115,6 +115,7 @@ pub unsafe fn multiply_integers<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
 ) {
     // SAFETY: the caller's duty.
     unsafe { multiply(s, tile, panels, half, inputs, sums, scratch) };
+    let middle = f32::from(C::MAX) / 2.0 - f32::from(L::subtracted_code::<S>(C::MAX));
     enable!(
         s,
         for (sums, row) in sums.iter_mut().zip(inputs.words.chunks_exact(inputs.row_words())) {
@@ -127,7 +128,7 @@ pub unsafe fn multiply_integers<L: Tile, S: Simd, C: Codes<S>, K: Scales>(
                         panels.scales(s, panel, BlockIndex { unit: 0, place: 0 }, 0),
                     )
                 };
-                let centred = s.sub(s.to_float(dots), s.splat(token_sum * f32::from(C::MAX) / 2.0));
+                let centred = s.sub(s.to_float(dots), s.splat(token_sum * middle));
                 s.write(sums, s.mul(centred, s.mul(scales, s.splat(token_scale))));
             }
         }

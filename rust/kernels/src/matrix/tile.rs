@@ -32,6 +32,11 @@ pub trait Tile {
     /// Whether it needs twice the registers for codes whose blocks share words.
     const HOLDS_SUMS_OVER_UNITS: bool = false;
 
+    /// What a tile with integer sums takes from every code.
+    fn subtracted_code<S: Simd>(_max_code: u8) -> u8 {
+        0
+    }
+
     /// Adds the products of `operands.blocks` blocks to the sums.
     ///
     /// # Safety
@@ -135,6 +140,18 @@ impl<S: Simd, const V: usize, const T: usize> Sums<S, V, T> {
     }
 }
 
+/// Minus the sum of the values in one of a block's `parts`, as [`Simd::dot`] keeps its sums.
+#[inline(always)]
+fn negated_sum<S: Simd>(s: S, inputs: &Block, part: usize, parts: usize) -> S::W {
+    let whole = s.splat_word(inputs.negated_sum);
+    let first_half = s.splat_word(inputs.negated_first_half);
+    match (parts, part) {
+        (1, _) => whole,
+        (_, 0) => first_half,
+        _ => s.sub_sums(whole, first_half),
+    }
+}
+
 /// For any scales: each block's integer sum is scaled and added to a float.
 pub struct Scaled;
 
@@ -166,18 +183,6 @@ impl Tile for Scaled {
 }
 
 impl Scaled {
-    /// Minus the sum of the values in a part of a block, as [`Simd::dot`] keeps its sums.
-    #[inline(always)]
-    fn negated_sum<S: Simd, P: Panels<S>>(s: S, inputs: &Block, part: usize) -> S::W {
-        let whole = s.splat_word(inputs.negated_sum);
-        let first_half = s.splat_word(inputs.negated_first_half);
-        match (P::RULE.parts, part) {
-            (1, _) => whole,
-            (_, 0) => first_half,
-            _ => s.sub_sums(whole, first_half),
-        }
-    }
-
     /// Adds the part of a block that shares a scale: all of it, or one half.
     ///
     /// # Safety
@@ -198,7 +203,7 @@ impl Scaled {
         let middle = if signed_bytes { 0 } else { P::RULE.middle_code(P::MAX_CODE) };
         let mut dots = [[s.splat_word(0); V]; T];
         for t in 0..T {
-            let negated = Self::negated_sum::<S, P>(s, inputs[t], part);
+            let negated = negated_sum(s, inputs[t], part, P::RULE.parts);
             dots[t] = [s.scale_sums(negated, middle.into()); V];
         }
         unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] if < BLOCK_QUADS / P::RULE.parts, {
@@ -219,7 +224,7 @@ impl Scaled {
             let input_sum = match P::RULE.parts {
                 1 => s.splat(inputs[t].sum),
                 _ => {
-                    let negated = s.widen(Self::negated_sum::<S, P>(s, inputs[t], part));
+                    let negated = s.widen(negated_sum(s, inputs[t], part, P::RULE.parts));
                     s.mul(s.to_float(negated), s.splat(-inputs[t].scale))
                 }
             };
@@ -390,10 +395,16 @@ impl Tile for Integer {
     }
 }
 
-/// As [`Integer`], for codes up to 127, of which a narrow sum holds only one or two quads.
+/// As [`Integer`], for codes up to 127 and inputs in [`crate::Rounding::BoundedToken`]. By that bound
+/// a narrow sum holds a block of centred codes up to 63, or half a block of larger ones.
 pub struct WideInteger;
 
 impl Tile for WideInteger {
+    #[inline(always)]
+    fn subtracted_code<S: Simd>(max_code: u8) -> u8 {
+        if S::NARROW_SUMS { max_code.div_ceil(2) } else { 0 }
+    }
+
     #[inline(always)]
     unsafe fn add<S: Simd, P: Panels<S>, const V: usize, const T: usize>(
         s: S,
@@ -403,29 +414,22 @@ impl Tile for WideInteger {
         const { assert!(P::UNIT_BLOCKS == 1 && P::MAX_CODE < 128) };
         // SAFETY: the caller vouches for all that the loops below reach.
         enable!(s, unsafe {
-            // A second chain hides the four cycles that a dot product waits for its own sum.
-            let chains = if const { !S::NARROW_SUMS && V * T <= 4 } { 2 } else { 1 };
-            let mut dots = [[[s.splat_word(0); V]; T]; 2];
+            let mut totals = [[[s.splat_word(0); V]; T]; 2];
             for block in 0..operands.blocks {
                 let inputs = inputs_at::<T>(operands, block);
-                for v in 0..V {
-                    // Quads that are four apart share most of their unpacking.
-                    unroll!(quad in [0, 2, 1, 3] {
-                        panels.prefetch(s, v, block, quad);
-                        panels.prefetch(s, v, block, quad + 4);
-                        let first = panels.quad::<false>(s, v, block, quad);
-                        let second = panels.quad::<false>(s, v, block, quad + 4);
-                        for t in 0..T {
-                            let dot = &mut dots[quad / 2 % chains][t][v];
-                            *dot = Self::add_pair::<S, P>(s, *dot, [first, second], inputs[t], quad);
-                        }
-                    });
+                if P::IS_UNPACKED {
+                    Self::add_block::<S, P, V, T, V>(s, panels, &inputs, block, 0, &mut totals);
+                    continue;
                 }
+                // Taking one panel's codes apart needs all the registers that are to spare.
+                unroll!(v in [0, 1, 2, 3] if < V, {
+                    Self::add_block::<S, P, V, T, 1>(s, panels, &inputs, block, v, &mut totals);
+                });
             }
             for t in 0..T {
                 for v in 0..V {
                     let sums = operands.skip(t, 0, v * S::LANES).sums.cast();
-                    let own = s.add_words(dots[0][t][v], dots[1][t][v]);
+                    let own = s.add_words(totals[0][t][v], totals[1][t][v]);
                     s.store_words(sums, s.add_words(s.load_words(sums), own));
                 }
             }
@@ -434,24 +438,49 @@ impl Tile for WideInteger {
 }
 
 impl WideInteger {
-    /// Adds the products of `quad` and of the quad four after it to 32-bit sums.
+    /// Adds a block of `W` panels, from the `first` on, to two chains of 32-bit sums.
+    ///
+    /// # Safety
+    /// `panels` leads to those panels, and they have this block.
     #[inline(always)]
-    fn add_pair<S: Simd, P: Panels<S>>(
+    unsafe fn add_block<S: Simd, P: Panels<S>, const V: usize, const T: usize, const W: usize>(
         s: S,
-        sums: S::W,
-        [first, second]: [S::W; 2],
-        inputs: &Block,
-        quad: usize,
-    ) -> S::W {
-        if !S::NARROW_SUMS {
-            return s.dot_quad(s.dot_quad(sums, first, inputs, quad), second, inputs, quad + 4);
-        }
-        let zero = s.splat_word(0);
-        let first = s.dot_quad(zero, first, inputs, quad);
-        let both = match P::MAX_CODE {
-            ..64 => s.widen(s.dot_quad(first, second, inputs, quad + 4)),
-            _ => s.add_words(s.widen(first), s.widen(s.dot_quad(zero, second, inputs, quad + 4))),
-        };
-        s.add_words(sums, both)
+        panels: P,
+        inputs: &[&Block; T],
+        block: usize,
+        first: usize,
+        totals: &mut [[[S::W; V]; T]; 2],
+    ) {
+        let parts = if P::MAX_CODE < 64 { 1 } else { 2 };
+        // A second chain hides the four cycles that a dot product waits for its own sum.
+        let chains = if V * T <= 4 { 2 } else { 1 };
+        let mut narrow = [[s.splat_word(0); W]; T];
+        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let mut codes = [s.splat_word(0); W];
+            for w in 0..W {
+                panels.prefetch(s, first + w, block, quad);
+                // SAFETY: the caller's duty.
+                codes[w] = unsafe { panels.quad::<false>(s, first + w, block, quad) };
+            }
+            let (part, place) = (quad * parts / BLOCK_QUADS, quad * parts % BLOCK_QUADS);
+            for t in 0..T {
+                for w in 0..W {
+                    if !S::NARROW_SUMS {
+                        let total = &mut totals[quad % chains][t][first + w];
+                        *total = s.dot_quad(*total, codes[w], inputs[t], quad);
+                        continue;
+                    }
+                    if place == 0 {
+                        let middle = Self::subtracted_code::<S>(P::MAX_CODE);
+                        narrow[t][w] = s.scale_sums(negated_sum(s, inputs[t], part, parts), middle.into());
+                    }
+                    narrow[t][w] = s.dot_quad(narrow[t][w], codes[w], inputs[t], quad);
+                    if place + parts == BLOCK_QUADS {
+                        let total = &mut totals[0][t][first + w];
+                        *total = s.add_words(*total, s.widen(narrow[t][w]));
+                    }
+                }
+            }
+        });
     }
 }

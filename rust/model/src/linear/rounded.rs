@@ -30,7 +30,7 @@ impl InputForm {
                 Rounding::Token { floor: 1e-20 }
             }
             (Some(InputMap::Mixed { .. }), _) => Rounding::Blocks,
-            (_, Format::Trellis(_)) => Rounding::Token { floor: 1e-20 },
+            (_, Format::Trellis(_)) => Rounding::BoundedToken,
             (Some(map @ InputMap::Qtea { .. }), _) => Rounding::BlocksAndFloats(map.float_cols()),
             (_, Format::Ternary128 | Format::Binary) => Rounding::Groups,
             _ if usual == Rounding::Blocks && format.has_whole_groups() => Rounding::Groups,

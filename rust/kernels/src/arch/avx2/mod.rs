@@ -3,7 +3,6 @@
 pub mod dot;
 
 use std::arch::x86_64::*;
-use std::ops::Range;
 
 use half::f16;
 
@@ -143,21 +142,19 @@ impl<D: Dot> Simd for Avx2<D> {
         self,
         table: &[u8; 64],
         low: __m256i,
-        high: __m256i,
-        bits: Range<u32>,
+        fifth: (__m256i, u32),
+        sixth: Option<(__m256i, u32)>,
     ) -> __m256i {
         let parts = table.as_chunks().0;
         let (first, second) = (self.look_up(&parts[0], low), self.look_up(&parts[1], low));
-        let fifth_bit = self.move_bits(high, bits.start, 7);
+        let fifth = self.move_bits(fifth.0, fifth.1, 7);
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe {
-            let lower = _mm256_blendv_epi8(first, second, fifth_bit);
-            if bits.len() == 1 {
-                return lower;
-            }
+            let lower = _mm256_blendv_epi8(first, second, fifth);
+            let Some((sixth, at)) = sixth else { return lower };
             let (third, fourth) = (self.look_up(&parts[2], low), self.look_up(&parts[3], low));
-            let upper = _mm256_blendv_epi8(third, fourth, fifth_bit);
-            _mm256_blendv_epi8(lower, upper, self.move_bits(high, bits.start + 1, 7))
+            let upper = _mm256_blendv_epi8(third, fourth, fifth);
+            _mm256_blendv_epi8(lower, upper, self.move_bits(sixth, at, 7))
         }
     }
 

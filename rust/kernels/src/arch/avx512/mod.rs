@@ -3,7 +3,6 @@
 mod trit5;
 
 use std::arch::x86_64::*;
-use std::ops::Range;
 
 use half::f16;
 
@@ -135,10 +134,10 @@ impl Simd for Avx512 {
         self,
         table: &[u8; 64],
         low: __m512i,
-        high: __m512i,
-        bits: Range<u32>,
+        fifth: (__m512i, u32),
+        sixth: Option<(__m512i, u32)>,
     ) -> __m512i {
-        let indices = self.select_bits(0x0f0f_0f0f, low, self.move_bits(high, bits.start, 4));
+        let indices = self.wide_indices(low, fifth, sixth);
         // SAFETY: `self` proves that the CPU has the instructions, and the table is one vector.
         unsafe { _mm512_permutexvar_epi8(indices, self.load_words(table.as_ptr())) }
     }

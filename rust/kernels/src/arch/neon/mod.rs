@@ -2,7 +2,6 @@
 
 use std::arch::aarch64::*;
 use std::arch::asm;
-use std::ops::Range;
 
 use half::f16;
 
@@ -103,12 +102,11 @@ impl Simd for Neon {
             let indices = vandq_u8(vreinterpretq_u8_u32(indices), vdupq_n_u8(15));
             vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), indices))
         }
-        fn look_up_wide(table: &[u8; 64], low: uint32x4_t, high: uint32x4_t, bits: Range<u32>) -> uint32x4_t {
-            let high = vshlq_u32(high, vdupq_n_s32(4 - bits.start as i32));
-            let indices = vreinterpretq_u8_u32(vbslq_u32(vdupq_n_u32(0x0f0f_0f0f), low, high));
-            let entries = match bits.len() {
-                1 => vqtbl2q_u8(vld1q_u8_x2(table.as_ptr()), vandq_u8(indices, vdupq_n_u8(31))),
-                _ => vqtbl4q_u8(vld1q_u8_x4(table.as_ptr()), vandq_u8(indices, vdupq_n_u8(63))),
+        fn look_up_wide(table: &[u8; 64], low: uint32x4_t, fifth: (uint32x4_t, u32), sixth: Option<(uint32x4_t, u32)>) -> uint32x4_t {
+            let indices = vreinterpretq_u8_u32(Self(()).wide_indices(low, fifth, sixth));
+            let entries = match sixth {
+                None => vqtbl2q_u8(vld1q_u8_x2(table.as_ptr()), vandq_u8(indices, vdupq_n_u8(31))),
+                Some(_) => vqtbl4q_u8(vld1q_u8_x4(table.as_ptr()), vandq_u8(indices, vdupq_n_u8(63))),
             };
             vreinterpretq_u32_u8(entries)
         }

@@ -2,8 +2,6 @@
 
 use std::array::from_fn;
 
-use std::ops::Range;
-
 use half::f16;
 
 use crate::codes::{TernaryCodes, TwoBitTrits};
@@ -142,10 +140,9 @@ impl Simd for Scalar {
     }
 
     #[inline]
-    fn look_up_wide(self, table: &[u8; 64], low: W, high: W, bits: Range<u32>) -> W {
+    fn look_up_wide(self, table: &[u8; 64], low: W, fifth: (W, u32), sixth: Option<(W, u32)>) -> W {
         let entries = |word: u32| word.to_le_bytes().map(|index| table[usize::from(index % 64)]);
-        let indices = self.select_bits(0x0f0f_0f0f, low, self.move_bits(high, bits.start, 4));
-        indices.map(|word| u32::from_le_bytes(entries(word)))
+        self.wide_indices(low, fifth, sixth).map(|word| u32::from_le_bytes(entries(word)))
     }
 
     #[inline]
