@@ -21,6 +21,7 @@ _CHUNK_CHARACTERS = 1 << 18
 
 
 FEWEST_WINDOWS = 48
+_OPENERS_PER_WINDOW, _MOST_OPENERS = 32, 512
 _TOKENS_PER_COLUMN = 8
 # A token carries about 16 bytes from layer to layer for each of its hidden dimensions.
 _MOST_HIDDEN_VALUES = 1 << 28
@@ -31,6 +32,21 @@ def usual_windows(source: Source, length: int) -> int:
     widest = max(matrix.shape[1] for matrix in source.weights.matrices())
     most = _MOST_HIDDEN_VALUES // source.weights.config()["hidden_size"]
     return max(min(_TOKENS_PER_COLUMN * widest, most) // length, FEWEST_WINDOWS)
+
+
+def openers(source: Source, windows: int) -> list[int]:
+    """Tokens to calibrate on at a text's first position, where the windows have too few.
+
+    A model turns the token there into an attention sink, by a path that no other position takes. If
+    rounding breaks that path for some token, every text that starts with it is ruined.
+    """
+    tokenizer, template = source.read_tokenizer()
+    if tokenizer is None or tokenizer.bos is not None:
+        return []
+    vocab_size = source.weights.config()["vocab_size"]
+    usual = [ids[0] for ids in seeds.usable_prompts(tokenizer, template, vocab_size)]
+    others = np.random.default_rng(0).integers(vocab_size, size=_MOST_OPENERS).tolist()
+    return [*usual, *others][: min(_OPENERS_PER_WINDOW * windows, _MOST_OPENERS)]
 
 
 def from_file(source: Source, file: Path, fewest: int, most: int, length: int) -> list[list[int]]:

@@ -32,12 +32,12 @@ class Compensating:
         self,
         runner: _core.LayerRunner,
         windows: passes.Windows,
+        openers: Sequence[int],
         method: Method,
         workers: _core.Workers,
         prepare: Prepare,
     ) -> None:
-        self.quantised = passes.embed(runner, windows)
-        self._floats = passes.embed(runner, windows)
+        self._floats, self.quantised = (passes.embed(runner, windows, openers) for _ in range(2))
         self.streams = [*self._floats, *self.quantised]
         self._runner, self._method, self._workers, self._prepare = runner, method, workers, prepare
 

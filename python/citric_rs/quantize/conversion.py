@@ -100,7 +100,8 @@ def convert(
         )
         shapes = {matrix.role: matrix.shape for matrix in matrices}
         workers = _core.Workers(threads)
-        job = methods.Job(runner, workers, ids[:windows], shapes, bits, target, progress)
+        openers = texts.openers(source, windows)
+        job = methods.Job(runner, workers, ids[:windows], openers, shapes, bits, target, progress)
         setup, written = methods.METHODS[weights](job), {matrix.name for matrix in matrices}
         _write_layers(runner, setup.layers, target, progress)
         if setup.head:

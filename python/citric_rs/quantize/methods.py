@@ -1,6 +1,6 @@
 """Sets up the pass that each choice of `weights` takes through the layers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from citric_rs import _core
 from citric_rs.quantize import allocation, passes, qtea, sensitivity, ternary, trellis, uniform
-from citric_rs.quantize.compensating import Compensating
+from citric_rs.quantize.compensating import Compensating, Method
 from citric_rs.quantize.fitting import damp_for_rounding
 from citric_rs.quantize.folder import PartialFolder
-from citric_rs.quantize.products import Floats
+from citric_rs.quantize.products import Floats, Prepare
 from citric_rs.quantize.sensitivity import HEAD
 from citric_rs.support.progress import Progress
 
@@ -23,6 +23,7 @@ class Job:
     runner: _core.LayerRunner
     workers: _core.Workers
     windows: passes.Windows
+    openers: Sequence[int]
     shapes: allocation.Shapes
     """Of the calibrated matrices."""
     bits: float | None
@@ -31,6 +32,10 @@ class Job:
 
     def sensitivities(self) -> dict[str, sensitivity.Sensitivity]:
         return sensitivity.measure(self.runner, self.windows, self.workers, self.progress)
+
+    def compensating(self, method: Method, prepare: Prepare | None = None) -> Compensating:
+        prepare = prepare or self.workers.to_bytes
+        return Compensating(self.runner, self.windows, self.openers, method, self.workers, prepare)
 
 
 @dataclass
@@ -47,7 +52,7 @@ def _mixed(job: Job) -> Setup:
         "plan", lambda: allocation.trellis_bits(shapes, job.sensitivities(), bits)
     )
     method = partial(trellis.quantise, job.workers, plan)
-    layers = Compensating(job.runner, job.windows, method, job.workers, job.workers.to_bytes)
+    layers = job.compensating(method)
 
     def quantise_head() -> Mapping[str, NDArray[Any]]:
         hessian = np.zeros((head.shape[1],) * 2, np.float32)
@@ -61,13 +66,11 @@ def _mixed(job: Job) -> Setup:
 
 
 def _q4(job: Job) -> Setup:
-    method = partial(uniform.quantise, 4)
-    return Setup(Compensating(job.runner, job.windows, method, job.workers, job.workers.to_bytes))
+    return Setup(job.compensating(partial(uniform.quantise, 4)))
 
 
 def _q8(job: Job) -> Setup:
-    method = partial(uniform.quantise, 8)
-    return Setup(Compensating(job.runner, job.windows, method, job.workers, Floats))
+    return Setup(job.compensating(partial(uniform.quantise, 8), Floats))
 
 
 def _qtea(job: Job) -> Setup:
@@ -79,7 +82,7 @@ def _ternary(job: Job) -> Setup:
         "plan", lambda: allocation.ternary_widths(job.shapes, job.sensitivities, job.bits)
     )
     method = partial(ternary.quantise, {role: tuple(widths) for role, widths in plan.items()})
-    return Setup(Compensating(job.runner, job.windows, method, job.workers, job.workers.to_bytes))
+    return Setup(job.compensating(method))
 
 
 METHODS = {"mixed": _mixed, "q4": _q4, "q8": _q8, "qtea": _qtea, "ternary": _ternary}

@@ -30,10 +30,15 @@ def is_calibrated(matrix: _core.Matrix) -> bool:
     return not matrix.is_auxiliary
 
 
-def embed(runner: _core.LayerRunner, windows: Windows) -> list[_core.Stream]:
-    step = max(_STREAM_TOKENS // len(windows[0]), 1)
-    starts = range(0, len(windows), step)
-    return [runner.embed(windows[start : start + step], dense.multiply) for start in starts]
+def embed(
+    runner: _core.LayerRunner, windows: Windows, openers: Sequence[int] = ()
+) -> list[_core.Stream]:
+    """Each opener is a window of its own. They are spread, so as to be few in every stream."""
+    count = -(-len(windows) // max(_STREAM_TOKENS // len(windows[0]), 1))
+    return [
+        runner.embed([*windows[at::count], *zip(openers[at::count])], dense.multiply)
+        for at in range(count)
+    ]
 
 
 def check_finite(matrix: _core.Matrix, *arrays: Array) -> None:

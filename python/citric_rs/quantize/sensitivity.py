@@ -113,6 +113,9 @@ class _Probe:
         self._runner, self._found, self._random = runner, found, np.random.default_rng(0)
         self._stream = runner.embed(windows, dense.multiply)
         self._states = [self._stream.states()]
+        # A window's first token is outsized, and the last layers must cancel that exactly to predict
+        # its successor. In so short a text, that one prediction would outweigh all the others.
+        self._counted = np.concatenate([np.arange(len(window)) > 0 for window in windows])
         self.roles: list[list[str]] = []
 
         def multiply(matrices: Sequence[_core.Matrix], inputs: Array) -> Iterator[Array]:
@@ -123,14 +126,14 @@ class _Probe:
             self.roles.append([])
             runner.advance_half(self._stream, multiply)
             self._states.append(self._stream.states())
-        self._logprobs = log_softmax(dense.logits(runner, self._states[-1]))
+        self._logprobs = log_softmax(dense.logits(runner, self._states[-1][self._counted]))
 
     def move(self, half: int, role: str) -> float:
         """The squared relative change in the residual stream."""
         self._disturb(half, self._states[half], [role])
         clean = self._states[half + 1]
         changes = row_norms(self._stream.states() - clean) / np.maximum(row_norms(clean), 1e-20)
-        return float(np.mean(changes**2))
+        return float(np.mean(changes[self._counted] ** 2))
 
     def divergence(self, half: int, roles: Collection[str]) -> float:
         self._disturb(half, self._states[half], roles)
@@ -167,7 +170,7 @@ class _Probe:
         """Runs on to the logits, and gives their mean KL divergence."""
         for _ in range(half, len(self.roles)):
             self._runner.advance_half(self._stream, dense.multiply)
-        changes = log_softmax(dense.logits(self._runner, self._stream.states()))
+        changes = log_softmax(dense.logits(self._runner, self._stream.states()[self._counted]))
         changes -= self._logprobs
         # Squares, since the divergence itself is a small difference that rounding would swamp.
         return float(np.vdot(np.exp(self._logprobs), changes**2)) / len(changes) / 2
