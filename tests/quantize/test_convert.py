@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,6 +116,21 @@ def test_text_may_pass_in_pieces_that_are_worked_out_again(family, tmp_path, mon
     convert(source, tmp_path / "again", weights="mixed", **SMALL)
     assert pieces.kl == pytest.approx(whole.kl, rel=0.3)
     assert contents(tmp_path / "again") == contents(tmp_path / "pieces")
+
+
+def test_many_tokens_are_seen_at_the_start_of_a_text(base, prose, tmp_path, monkeypatch):
+    firsts, embed = set(), passes.embed
+
+    def spy(runner, *texts):
+        def note(windows, multiply):
+            firsts.update(window[0] for window in windows)
+            return runner.embed(windows, multiply)
+
+        return embed(SimpleNamespace(embed=note), *texts)
+
+    monkeypatch.setattr(passes, "embed", spy)
+    convert(base, tmp_path / "out", weights="q4", calibration=prose, **SMALL)
+    assert len(firsts) > 10 * SMALL["windows"]
 
 
 def test_a_wider_model_gets_more_text_if_the_file_has_it(base, prose, tmp_path, monkeypatch):

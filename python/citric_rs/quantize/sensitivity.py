@@ -113,8 +113,8 @@ class _Probe:
         self._runner, self._found, self._random = runner, found, np.random.default_rng(0)
         self._stream = runner.embed(windows, dense.multiply)
         self._states = [self._stream.states()]
-        # A window's first token is outsized, and the last layers must cancel that exactly to predict
-        # its successor. In so short a text, that one prediction would outweigh all the others.
+        # A window's first token is outsized, and the last layers must cancel that exactly to
+        # predict the second. In so short a text, that one prediction would outweigh all the others.
         self._counted = np.concatenate([np.arange(len(window)) > 0 for window in windows])
         self.roles: list[list[str]] = []
 

@@ -23,7 +23,7 @@ use crate::progress::{Progress, report};
 use crate::stamp::Stamp;
 
 /// Raise this when the layout, or the values that packing gives, change.
-const VERSION: &str = "3";
+const VERSION: &str = "4";
 
 const OPENING: &str = r#"{"__metadata__":{"checksum":""#;
 const CHECKSUM_AT: usize = size_of::<u64>() + OPENING.len();

@@ -5,10 +5,13 @@ use std::ops::Range;
 use citric_checkpoint::raw::Entries;
 use citric_checkpoint::{Form, FormReader, Role, Tensor};
 use citric_formats::BLOCK;
+use citric_kernels::Isa;
 use citric_pool::Team;
 
 use crate::cache::Writer;
 use crate::error::Result;
+use crate::feedback::Feedback;
+use crate::moments::{LANES, Moments};
 use crate::{quantize, ternary};
 
 /// Pieces that each thread packs between reports, after which their source pages are let go.
@@ -30,6 +33,23 @@ pub struct Placed {
     pub form: Form,
     codes_at: usize,
     scales_at: Option<usize>,
+}
+
+/// How rounding to 4 bits heeds a matrix's inputs.
+pub enum Guide {
+    /// Each column's weight within its block.
+    Importance(Vec<[f32; BLOCK]>),
+    Feedback(Feedback),
+}
+
+impl Guide {
+    /// `None` if calibration broke down.
+    pub fn new(isa: Isa, moments: &Moments, team: &Team) -> Option<Self> {
+        match moments.only_squares() {
+            Some(squares) => quantize::block_weights(squares).map(Self::Importance),
+            None => Feedback::new(isa, moments, team).map(Self::Feedback),
+        }
+    }
 }
 
 impl Job {
@@ -74,23 +94,25 @@ impl Placed {
         self.tensor.stored_bytes()
     }
 
-    /// Packs the matrix. `importance` weighs the columns' errors, and `on_bytes` is told how much
-    /// of the source has been read.
+    /// Packs the matrix. `on_bytes` is told how much of the source has been read.
     pub fn write(
         &self,
         writer: &Writer,
-        importance: Option<&[f32]>,
+        guide: Option<&Guide>,
         team: &Team,
         on_bytes: impl Fn(usize) -> Result<()>,
     ) -> Result<()> {
         let Self { ref tensor, form, codes_at, scales_at } = *self;
-        let (rows, step) = (tensor.rows(), tensor.piece_rows());
+        let (rows, step) = (tensor.rows(), tensor.piece_rows().next_multiple_of(LANES));
         let code_bytes = form.row_bytes(tensor.cols());
         let scale_bytes = form.scales_per_row(tensor.cols()) * size_of::<f32>();
-        let importance = importance.and_then(quantize::block_weights);
         let write_rows = |start: usize| {
             let range = start..rows.min(start + step);
-            let (codes, scales) = pack_rows(tensor, range, form, importance.as_deref())?;
+            let (codes, scales) = match guide {
+                Some(Guide::Feedback(feedback)) => (feed_back(tensor, range, feedback)?, vec![]),
+                Some(Guide::Importance(blocks)) => pack_rows(tensor, range, form, Some(blocks))?,
+                None => pack_rows(tensor, range, form, None)?,
+            };
             writer.write(codes_at + start * code_bytes, &codes)?;
             scales_at.map_or(Ok(()), |at| {
                 writer.write(at + start * scale_bytes, bytemuck::cast_slice(&scales))
@@ -111,6 +133,20 @@ impl Placed {
 /// Some rows of `tensor` as Q8_0, which is how the tables of a converted model are stored.
 pub fn rows_as_q8_0(tensor: &Tensor, rows: Range<usize>) -> Result<Vec<u8>> {
     Ok(pack_rows(tensor, rows, Form::Q8_0, None)?.0)
+}
+
+fn feed_back(tensor: &Tensor, rows: Range<usize>, feedback: &Feedback) -> Result<Vec<u8>> {
+    let (cols, width) = (tensor.cols(), tensor.cols().next_multiple_of(BLOCK));
+    let (mut codes, mut values) = (Vec::new(), vec![0.0; LANES * width]);
+    for first in rows.clone().step_by(LANES) {
+        let values = &mut values[..LANES.min(rows.end - first) * width];
+        for (row, values) in (first..).zip(values.chunks_exact_mut(width)) {
+            tensor.read_floats(row, &mut values[..cols]);
+        }
+        let done = feedback.q4_0(values.as_chunks().0, &mut codes);
+        done.ok_or_else(|| citric_checkpoint::Error::not_finite(tensor.name()))?;
+    }
+    Ok(codes)
 }
 
 /// The rows' codes, and the scales that lie beside them if the form has any.

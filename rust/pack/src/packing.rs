@@ -10,12 +10,13 @@ use citric_pool::Team;
 
 use crate::cache::{CacheFile, Claim, Lookup, Writer};
 use crate::error::Result;
-use crate::matrix::{Job, Placed};
+use crate::matrix::{Guide, Job, Placed};
+use crate::moments::Moments;
 use crate::policy::{Policy, Precision};
 use crate::progress::{Progress, report};
 
-/// For each matrix, the sum of squares of each of its inputs over some text.
-pub type Importance = HashMap<Role, Vec<f32>>;
+/// For the matrices that share an input, its moments over some text.
+pub type Importance = HashMap<Vec<Role>, Moments>;
 
 /// Which packing of a model is wanted, and where packings are kept.
 pub struct Request<'a> {
@@ -62,14 +63,14 @@ impl Plan {
         let Self { sources, claim } = self;
         let mut writer = Writer::new(claim, sources.jobs.iter().flat_map(Job::longest_names))?;
         let total = sources.jobs.iter().map(|job| job.tensor.stored_bytes()).sum();
-        let (mut done, mut refinable) = (0, Vec::new());
+        let (mut done, mut refinable) = (0, HashMap::new());
         for job in &sources.jobs {
             let matrix = job.place(&mut writer, team)?;
             let on_bytes = |bytes| report(progress, "packing", done + bytes, total);
             matrix.write(&writer, None, team, on_bytes)?;
             done += matrix.source_bytes();
             if matrix.form == Form::Q4_0 {
-                refinable.push((job.role, matrix));
+                refinable.insert(job.role, matrix);
             }
         }
         report(progress, "packing", total, total)?;
@@ -82,7 +83,7 @@ pub struct Packing {
     sources: Sources,
     writer: Writer,
     /// The 4-bit matrices. Only their rounding heeds importance.
-    refinable: Vec<(Role, Placed)>,
+    refinable: HashMap<Role, Placed>,
 }
 
 impl Packing {
@@ -95,20 +96,26 @@ impl Packing {
         self.writer.read_back(|entries| self.sources.with_packed(entries))
     }
 
-    /// Rounds the 4-bit matrices again, more closely in the columns whose inputs are large.
+    /// Rounds the 4-bit matrices again, so that their outputs change least.
     pub fn refine(
         &mut self,
-        importance: &Importance,
+        importance: Importance,
+        isa: Isa,
         team: &Team,
         progress: &Progress,
     ) -> Result<()> {
-        self.refinable.retain(|(role, _)| importance.contains_key(role));
-        let total = self.refinable.iter().map(|(_, matrix)| matrix.source_bytes()).sum();
-        let mut done = 0;
-        for (role, matrix) in &self.refinable {
-            let on_bytes = |bytes| report(progress, "refining", done + bytes, total);
-            matrix.write(&self.writer, Some(&importance[role]), team, on_bytes)?;
-            done += matrix.source_bytes();
+        let matrices = |roles: &[Role]| {
+            Vec::from_iter(roles.iter().filter_map(|role| self.refinable.get(role)))
+        };
+        let all = importance.keys().flat_map(|roles| matrices(roles));
+        let (mut done, total) = (0, all.map(Placed::source_bytes).sum());
+        for (roles, moments) in importance {
+            let guide = Guide::new(isa, &moments, team);
+            for matrix in matrices(&roles) {
+                let on_bytes = |bytes| report(progress, "refining", done + bytes, total);
+                matrix.write(&self.writer, guide.as_ref(), team, on_bytes)?;
+                done += matrix.source_bytes();
+            }
         }
         report(progress, "refining", total, total)
     }

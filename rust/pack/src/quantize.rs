@@ -49,19 +49,31 @@ pub fn block_weights(importance: &[f32]) -> Option<Vec<[f32; BLOCK]>> {
 
 /// `None` if the values are not finite, or the scale is beyond `f16`.
 pub fn q4_0(values: &[f32; BLOCK], importance: Option<&[f32; BLOCK]>) -> Option<[u8; 18]> {
-    let largest = largest_magnitude(values);
-    let scale = if largest.is_normal() {
-        // The extreme value takes the negative side, which has one more code.
-        let is_positive = values.iter().fold(false, |any, &value| any | (value == largest));
-        let unit = if is_positive { -largest } else { largest };
-        unit * match importance {
-            Some(importance) => best_step(values, 1.0 / unit, importance, &MANY_REACHES),
-            None => best_step(values, 1.0 / unit, &[1.0; BLOCK], &REACHES),
-        }
-    } else {
-        largest
+    let scale = match importance {
+        Some(importance) => q4_0_scale(values, importance, &MANY_REACHES),
+        None => q4_0_scale(values, &[1.0; BLOCK], &REACHES),
     };
     round(values, scale, -8.0, 7.0).map(|(scale, levels)| encode::q4_0(scale, &levels))
+}
+
+/// A scale for values that will yet move a little, so that a long search would be wasted.
+pub fn rough_q4_0_scale(values: &[f32; BLOCK], importance: &[f32; BLOCK]) -> Option<f16> {
+    stored(q4_0_scale(values, importance, &REACHES))
+}
+
+fn q4_0_scale<const N: usize>(
+    values: &[f32; BLOCK],
+    importance: &[f32; BLOCK],
+    reaches: &[f32; N],
+) -> f32 {
+    let largest = largest_magnitude(values);
+    if !largest.is_normal() {
+        return largest;
+    }
+    // The extreme value takes the negative side, which has one more code.
+    let is_positive = values.iter().fold(false, |any, &value| any | (value == largest));
+    let unit = if is_positive { -largest } else { largest };
+    unit * best_step(values, 1.0 / unit, importance, reaches)
 }
 
 pub fn q8_0(values: &[f32; BLOCK]) -> Option<[u8; 34]> {
@@ -104,10 +116,15 @@ fn best_step<const N: usize>(
     steps[(0..N).max_by_key(|&lane| gain(lane)).unwrap_or(0)]
 }
 
+#[inline(always)]
+fn stored(scale: f32) -> Option<f16> {
+    Some(f16::from_f32_const(scale)).filter(|stored| stored.is_finite())
+}
+
 /// The scale as it is stored, and the nearest levels under it.
 #[inline(always)]
 fn round(values: &[f32; BLOCK], scale: f32, least: f32, most: f32) -> Option<(f16, [i8; BLOCK])> {
-    let stored = Some(f16::from_f32_const(scale)).filter(|stored| stored.is_finite())?;
+    let stored = stored(scale)?;
     let scale = stored.to_f32_const();
     let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
     let mut levels = [0; BLOCK];

@@ -57,7 +57,6 @@ struct Paths {
     steps: [[[u8; ROWS]; STATES]; BLOCK],
 }
 
-#[expect(clippy::needless_range_loop, reason = "a row indexes many arrays at once")]
 impl Paths {
     #[inline(always)]
     fn extend(&mut self, trellis: Trellis, loss: &Loss, place: usize) {

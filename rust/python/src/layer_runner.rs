@@ -139,7 +139,12 @@ impl Stream {
     }
 
     #[pyo3(signature = (layer, states, halfway=false))]
-    fn restart(&mut self, layer: usize, states: PyReadonlyArray2<f32>, halfway: bool) -> PyResult<()> {
+    fn restart(
+        &mut self,
+        layer: usize,
+        states: PyReadonlyArray2<f32>,
+        halfway: bool,
+    ) -> PyResult<()> {
         let own = self.stream.states();
         own.copy_from_slice(contents(&states, [own.len() / self.hidden_size, self.hidden_size])?);
         (self.stream.layer, self.stream.is_halfway) = (layer, halfway);

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use citric_checkpoint::{Checkpoint, Expert, Linear, Tensor, Weights};
 use citric_kernels::attention::CacheType;
-use citric_pack::{Importance, Progress, report};
+use citric_pack::{Importance, Moments, Progress, report};
 use citric_pool::Team;
 use fastrand::Rng;
 
@@ -19,13 +19,33 @@ use crate::transformer::{Pass, State, Transformer};
 use crate::{Error, Options};
 
 const SEQUENCES: usize = 32;
-const SAMPLED_TOKENS: usize = 32;
 const LONGEST_PROMPT: usize = 64;
 /// Fewer sequences run together if their recurrent states would take more than this.
 const MOST_STATE_BYTES: usize = 1 << 30;
 const SEED: u64 = 0x006c_656d_6f6e;
 
-/// How large each input of each matrix is, when the model runs on `weights`.
+/// Small models lose most at 4 bits, and can afford most work against that.
+#[derive(Clone, Copy)]
+struct Effort {
+    /// Of the [`Moments`].
+    span: usize,
+    /// Sampled after each prompt.
+    tokens: usize,
+}
+
+impl Effort {
+    fn of(checkpoint: &Checkpoint) -> Self {
+        let (span, tokens) = match checkpoint.parameters() / 1_000_000 {
+            ..500 => (512, 128),
+            500..2000 => (256, 64),
+            _ => (1, 32),
+        };
+        // A narrow model has few moments to learn.
+        Self { span, tokens: checkpoint.config().hidden_size.div_ceil(4).clamp(32, tokens) }
+    }
+}
+
+/// The moments of each matrix's inputs, when the model runs on `weights`.
 pub fn measure_importance(
     weights: Weights<Tensor>,
     checkpoint: &Checkpoint,
@@ -41,31 +61,36 @@ pub fn measure_importance(
     let mut transformer = Transformer::new(config, weights, options.isa, team.threads());
     // One cache type for all, so that the weights do not depend on the `kv` option.
     let mut state = State::new(Cache::new(config, options.isa, CacheType::F16));
-    let mut observer = Observer { kernels, importance: Importance::new() };
+    let effort = Effort::of(checkpoint);
+    let mut observer = Observer { kernels, effort, importance: Importance::new() };
     sample_text(&mut transformer, &mut observer, &mut state, &mut head, options, team, progress)?;
     Ok(observer.importance)
 }
 
-/// Adds up the squares of the inputs on their way to the kernels.
+/// Adds up the moments of the inputs on their way to the kernels.
 struct Observer {
     kernels: Kernels,
+    effort: Effort,
     importance: Importance,
 }
 
 impl Observer {
     fn observe(&mut self, ops: Ops, Input { rows: x, norm }: Input, linears: &[&Linear<Matrix>]) {
-        let (mut squares, mut row) = (vec![0.0; x.width()], vec![0.0; x.width()]);
-        for index in 0..x.len() {
+        let roles = linears.iter().map(|linear| linear.weight.role).collect();
+        let moments = self
+            .importance
+            .entry(roles)
+            .or_insert_with(|| Moments::new(x.width(), self.effort.span));
+        let mut rows = vec![0.0; x.len() * moments.padded_cols()];
+        for (index, row) in rows.chunks_exact_mut(moments.padded_cols()).enumerate() {
+            let row = &mut row[..x.width()];
             row.copy_from_slice(&x[index]);
-            ops.math.norm(&mut row, norm);
+            ops.math.norm(row, norm);
             // Each token counts alike. A sequence's first can be a thousand times the others.
-            ops.math.isa.rms_norm(&mut row, None, f32::MIN_POSITIVE);
-            squares.iter_mut().zip(&row).for_each(|(sum, x)| *sum += x * x);
+            ops.math.isa.rms_norm(row, None, f32::MIN_POSITIVE);
         }
-        for linear in linears {
-            let sums = self.importance.entry(linear.weight.role).or_default();
-            sums.resize(squares.len(), 0.0);
-            ops.math.isa.add(sums, &squares);
+        for rows in rows.chunks(SEQUENCES * moments.padded_cols()) {
+            moments.add(ops.math.isa, rows, ops.team);
         }
     }
 }
@@ -140,13 +165,14 @@ fn sample_text(
     };
 
     let together = (MOST_STATE_BYTES / state.cache.state_bytes().max(1)).clamp(1, SEQUENCES);
-    let steps = SEQUENCES.div_ceil(together) * SAMPLED_TOKENS;
+    let sampled = products.effort.tokens;
+    let steps = SEQUENCES.div_ceil(together) * sampled;
     for (round, pending) in pending.chunks_mut(together).enumerate() {
-        let pages = pending.iter().map(|it| state.cache.allocate_for(it.len() + SAMPLED_TOKENS));
+        let pages = pending.iter().map(|it| state.cache.allocate_for(it.len() + sampled));
         let pages = pages.collect::<Result<Vec<_>, _>>()?;
         let (outputs, mut positions) = (Vec::from_iter(0..pending.len()), vec![0; pending.len()]);
-        for step in 0..SAMPLED_TOKENS {
-            report(progress, "Calibrating", round * SAMPLED_TOKENS + step, steps)?;
+        for step in 0..sampled {
+            report(progress, "Calibrating", round * sampled + step, steps)?;
             let spans = outputs.iter().map(|&i| pages[i].span(&pending[i], positions[i], 1));
             let mut pass = Pass { team, products: &mut *products, profile: &Profile::default() };
             let Ok(()) = transformer.forward(&mut pass, state, &Vec::from_iter(spans));

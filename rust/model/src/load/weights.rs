@@ -31,7 +31,7 @@ pub fn packed_weights(
             team,
             progress,
         )?;
-        packing.refine(&importance, team, progress)?;
+        packing.refine(importance, options.isa, team, progress)?;
     }
     Ok(packing.finish(team)?)
 }

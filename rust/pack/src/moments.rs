@@ -1,0 +1,87 @@
+//! What calibration learns of a matrix's inputs.
+
+use citric_kernels::Isa;
+use citric_pool::Team;
+
+/// Floats that are summed side by side.
+pub const LANES: usize = 64;
+
+pub type Lanes = [f32; LANES];
+
+/// Sums of the products of two inputs, for each pair within a span of columns.
+pub struct Moments {
+    cols: usize,
+    span: usize,
+    /// For each column, its products with those of its span, up to itself at least.
+    sums: Vec<f32>,
+}
+
+impl Moments {
+    /// A span of 1 keeps only the squares. Any other is a multiple of 64.
+    pub fn new(cols: usize, span: usize) -> Self {
+        assert!(span == 1 || span.is_multiple_of(LANES));
+        let span = span.min(cols.next_multiple_of(LANES));
+        Self { cols, span, sums: vec![0.0; cols * span] }
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    pub fn span(&self) -> usize {
+        self.span
+    }
+
+    /// The width of the rows that [`Self::add`] takes, which end in zeros.
+    pub fn padded_cols(&self) -> usize {
+        self.cols.next_multiple_of(LANES)
+    }
+
+    /// Each column's sum of squares, if nothing else was kept.
+    pub fn only_squares(&self) -> Option<&[f32]> {
+        (self.span == 1).then_some(&self.sums)
+    }
+
+    /// The columns lie in one span.
+    pub fn get(&self, a: usize, b: usize) -> f32 {
+        self.sums[a.max(b) * self.span + a.min(b) % self.span]
+    }
+
+    pub fn add(&mut self, isa: Isa, rows: &[f32], team: &Team) {
+        let (span, width) = (self.span, self.padded_cols());
+        if span == 1 {
+            for row in rows.chunks_exact(width) {
+                self.sums.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x);
+            }
+            return;
+        }
+        team.for_each_chunk(&mut self.sums, LANES * span, |index, sums, _| {
+            let (own, first) = (index * LANES, index * LANES / span * span);
+            isa.vectorized(
+                #[inline(always)]
+                || {
+                    for part in 0..=(own - first) / LANES {
+                        for (col, sums) in (own..).zip(sums.chunks_exact_mut(span)) {
+                            let terms = rows
+                                .chunks_exact(width)
+                                .map(|row| (row[col], &row[first..].as_chunks().0[part]));
+                            add_terms(&mut sums.as_chunks_mut().0[part], terms);
+                        }
+                    }
+                },
+            );
+        });
+    }
+}
+
+/// Adds multiples of some vectors, with the sums in registers.
+#[inline(always)]
+pub fn add_terms<'a>(sums: &mut Lanes, terms: impl Iterator<Item = (f32, &'a Lanes)>) {
+    let mut held = *sums;
+    for (factor, lanes) in terms {
+        for lane in 0..LANES {
+            held[lane] += factor * lanes[lane];
+        }
+    }
+    *sums = held;
+}
