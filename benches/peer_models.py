@@ -23,6 +23,8 @@ class Model:
     peers: tuple[str, ...] = (LLAMA, IK)
     streams: int = 32
     batching_peers: tuple[str, ...] = (LLAMA, IK)
+    rival: str | None = None
+    """For a folder from `citric convert`, the GGUF file that the peers run beside it."""
 
     def has_peer(self, peer: Peer, measure: str) -> bool:
         return peer.name in self.peers and (
@@ -83,10 +85,18 @@ MODELS = {
         f"SmolLM2-1.7B-{kind}": Model(f"SmolLM2-1.7B, {kind}", streams=16)
         for kind in ("IQ4_XS", "Q3_K_M", "Q2_K")
     },
+    **{
+        f"SmolLM2-{size}-mixed-{bits}": Model(
+            f"SmolLM2-{size}, mixed {bits}, beside {kind}", rival=f"SmolLM2-{size}-imatrix-{kind}"
+        )
+        for size, bits, kind in [("360M", 3.7, "Q4_0"), ("1.7B", 3.3, "Q3_K_M")]
+    },
 }
 
 
 def peer_file(folder: Path, name: str, peer: Peer) -> Path:
+    if rival := MODELS[name].rival:
+        return folder / f"{rival}.gguf"
     kind = MODELS[name].types.get(peer.name)
     return folder / f"{name}.{kind}.gguf" if kind else our_model(folder, name)
 
@@ -94,7 +104,7 @@ def peer_file(folder: Path, name: str, peer: Peer) -> Path:
 def our_model(folder: Path, name: str) -> Path:
     shape = MODELS[name].shape
     if shape is None:
-        return folder / f"{name}.gguf"
+        return folder / (name if MODELS[name].rival else f"{name}.gguf")
     return shapes.folder(shape) / ("model.gguf" if shape in gguf_shapes.SHAPES else "")
 
 

@@ -1,4 +1,4 @@
-"""Quality against stored bits and speed.
+"""Quality against stored bytes and speed.
 
 \b
     quality.py measure BASE LABEL=MODEL... --data-dir DIR --output results.json
@@ -9,7 +9,7 @@ Each MODEL runs through the kernels with the exact head, and is compared with BA
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -19,19 +19,31 @@ import click
 import gguf
 
 import citric_rs
+import tables
 from citric_rs.bench import measure as timing
 from citric_rs.evaluate import data, perplexity
 from citric_rs.evaluate.scorers import open_scorer
+from citric_rs.sources.source import Source
+from compare_report import COLOURS, OURS
+from peers import IK, LLAMA
 
 TEXTS = ("wikitext2", "c4")
 FLOATS = "floats"
 
+Results = Mapping[str, Any]
 
-def gguf_bits(path: str) -> float:
-    """Of the decoder's matrices in the file, some of which the engine widens."""
-    tensors = gguf.GGUFReader(path).tensors
+
+def sizes(source: Source) -> dict[str, float]:
+    """The bits a weight of the decoder's matrices, and the bytes of the whole model."""
+    summary = source.weights.summary()
+    if source.path.suffix != ".gguf":
+        # Floats are packed at first load, and take what that leaves.
+        size = min(summary["file_bytes"], summary["memory_bytes"])
+        return {"bits": summary["bits_per_weight"], "bytes": size}
+    tensors = gguf.GGUFReader(source.path).tensors  # The engine widens some types.
     matrices = [it for it in tensors if it.name.startswith("blk.") and len(it.shape) == 2]
-    return 8 * sum(it.n_bytes for it in matrices) / sum(it.n_elements for it in matrices)
+    bits = 8 * sum(it.n_bytes for it in matrices) / sum(it.n_elements for it in matrices)
+    return {"bits": bits, "bytes": sum(it.n_bytes for it in tensors)}
 
 
 @click.group(help=__doc__)
@@ -72,78 +84,70 @@ def measure(
             with open_scorer(model, weights="auto") as scorer:
                 found = perplexity.measure(scorer, cut, reference)
             record(FLOATS, **{text: {"perplexity": found.pop("against_perplexity")}})
-            bits = scorer.source.weights.summary()["bits_per_weight"]
-            record(
-                label, bits=gguf_bits(model) if model.endswith(".gguf") else bits, **{text: found}
-            )
+            record(label, **sizes(scorer.source), **{text: found})
     if only != "quality":
         with ExitStack() as stack:
             llms = [stack.enter_context(citric_rs.load(it, head="sketch")) for it in named.values()]
-            _, *rounds = ([timing.decode(llm, 48) for llm in llms] for _ in range(6))
+            _, *rounds = ([timing.decode(llm, 32) for llm in llms] for _ in range(6))
         for label, rates in zip(named, zip(*rounds, strict=True), strict=True):
-            record(label, decode=median(rates))
+            record(label, decode=median(rates), cpu=tables.cpu_name())
 
 
 @main.command()
 @click.argument("file", type=click.Path(exists=True, path_type=Path))
 def report(file: Path) -> None:
+    results = json.loads(file.read_text())
+    file.with_suffix(".md").write_text(table(results) + "\n", encoding="utf-8")
+    plot(results, file.with_suffix(".png"))
+
+
+def packed(models: Results) -> list[tuple[str, Any]]:
+    """The largest first."""
+    pairs = (pair for pair in models.items() if pair[0] != FLOATS)
+    return sorted(pairs, key=lambda pair: -pair[1]["bytes"])
+
+
+def table(results: Results) -> str:
+    rows, cpus = [], set()
+    for base, models in results.items():
+        floats = [f"{models[FLOATS][text]['perplexity']:.2f}" for text in TEXTS]
+        rows.append([base.removesuffix("-Instruct"), FLOATS, 16, "", "", "", "", *floats, ""])
+        for label, found in packed(models):
+            cpus.add(found["cpu"])
+            rows.append(
+                [
+                    *("", label, found["bits"], round(found["bytes"] / 1e6)),
+                    *(f"{found[text]['kl']:.3f}" for text in TEXTS),
+                    f"{found[TEXTS[0]]['top_agreement']:.1%}",
+                    *(found[text]["perplexity"] for text in TEXTS),
+                    f"{found['decode']:.1f}",
+                ]
+            )
+    columns = ["Model", "Weights", "Bits", "MB", "KL", "KL, C4", "Same top", "Perplexity"]
+    body = tables.table([*columns, "Perplexity, C4", "Decode"], rows, text_columns=2)
+    return f"{body}\n\nOn {' and '.join(sorted(cpus))}."
+
+
+def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = json.loads(file.read_text())
-    canvas = Figure(figsize=(11, 4.6), layout="constrained")
-    by_bits, by_speed = canvas.subplots(1, 2, sharey=True)
-    lines = [
-        "| Model | Weights | Bits | WikiText-2 | Ratio | C4 | Ratio | KL | Same top | Decode |",
-        "|---|---|" + "---:|" * 8,
-    ]
-    for colour, (base, models) in enumerate(results.items()):
-        name, floats = (
-            base.removesuffix("-Instruct"),
-            {text: models[FLOATS][text]["perplexity"] for text in TEXTS},
-        )
-        lines.append(
-            f"| {name} | {FLOATS} | 16 | "
-            + " | | ".join(f"{it:.2f}" for it in floats.values())
-            + " | | | | |"
-        )
-        packed = [(label, it) for label, it in models.items() if label != FLOATS]
-        for index, (label, found) in enumerate(sorted(packed, key=lambda pair: -pair[1]["bits"])):
-            ratios = {text: found[text]["perplexity"] / floats[text] for text in TEXTS}
-            cells = " | ".join(
-                f"{found[text]['perplexity']:.2f} | {ratios[text]:.3f}" for text in TEXTS
-            )
-            wiki, decode = found[TEXTS[0]], found.get("decode")
-            lines.append(
-                f"| | {label} | {found['bits']:.2f} | {cells} | {wiki['kl']:.3f} "
-                f"| {wiki['top_agreement']:.1%} | {round(decode) if decode else ''} |"
-            )
-            for panel, x in ((by_bits, found["bits"]), (by_speed, decode)):
-                if x is None:
-                    continue
-                panel.scatter(x, wiki["kl"], color=f"C{colour}", label=None if index else name)
-                # Neighbours' labels go to different corners.
-                corner = 5 if colour else -5, -8 if (index + colour) % 2 else 3
-                panel.annotate(
-                    label,
-                    (x, wiki["kl"]),
-                    xytext=corner,
-                    textcoords="offset points",
-                    ha="left" if colour else "right",
-                    color=f"C{colour}",
-                    fontsize=7,
-                )
-    by_bits.set(
-        xlabel="stored bits a weight",
-        ylabel="KL divergence from floats (lower is better)",
-        yscale="log",
-    )
-    by_speed.set(xlabel="decode, tokens a second")
-    for panel in (by_bits, by_speed):
-        panel.margins(x=0.25)
-        panel.spines[["top", "right"]].set_visible(False)
-    by_bits.legend(frameon=False, loc="lower left")
-    file.with_suffix(".md").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    canvas.savefig(file.with_suffix(".png"), dpi=110)
+    canvas = Figure(figsize=(10, 3.4 * len(results)), layout="constrained")
+    grid = canvas.subplots(len(results), 2, sharey="row", squeeze=False)
+    for panels, (base, models) in zip(grid, results.items(), strict=True):
+        panels[0].set(ylabel=f"{base.removesuffix('-Instruct')}\nKL divergence", yscale="log")
+        panels[0].yaxis.set_major_formatter("{x:g}")
+        panels[0].yaxis.set_minor_formatter("{x:.2g}")
+        for label, found in packed(models):
+            colour = COLOURS[IK if label.startswith(LLAMA) else OURS]
+            for panel, x in zip(panels, (found["bytes"] / 1e6, found["decode"]), strict=True):
+                point = x, found[TEXTS[0]]["kl"]
+                panel.scatter(*point, color=colour)
+                panel.annotate(label, point, xytext=(5, -3), textcoords="offset points", fontsize=8)
+        for panel, title in zip(panels, ("megabytes", "decode, tokens a second"), strict=True):
+            panel.set(xlabel=title)
+            panel.margins(x=0.3, y=0.1)
+            panel.spines[["top", "right"]].set_visible(False)
+    canvas.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":

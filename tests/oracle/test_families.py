@@ -103,6 +103,25 @@ def test_fast_mode_at_4_bits(family, tmp_path, monkeypatch):
     assert rounded_error(family, found, tiny.logits(IDS)) < 0.1
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
+def test_a_wide_model_makes_up_for_its_rounding_errors(family, tmp_path, monkeypatch):
+    """That moves the weights further than plain rounding does, to move the outputs less."""
+    monkeypatch.setenv("CITRIC_CACHE", str(tmp_path / "cache"))
+    tiny = tiny_models.build(family, hidden_size=256)
+    found = logits(tiny.save(tmp_path))
+    (packed,) = (tmp_path / "cache").glob("*.safetensors")
+    errors = []
+    for name, blocks in safetensors.numpy.load_file(packed).items():
+        if name.endswith(".q4_0"):
+            weight = tiny_models.weight_of(tiny.oracle, name.removesuffix(".q4_0")).numpy()
+            values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType.Q4_0)
+            values = values[:, : weight.shape[1]]
+            errors.append(np.linalg.norm(values - weight) / np.linalg.norm(weight))
+            weight[:] = values
+    assert 0.086 < max(errors) < 0.11
+    assert rounded_error(family, found, tiny.logits(IDS)) < 0.1
+
+
 @pytest.mark.parametrize("family", BITNET_FAMILIES + CITRIC_FAMILIES)
 def test_fast_mode_of_ternary_models(family, saved):
     tiny, folder = saved(family)

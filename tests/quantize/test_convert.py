@@ -129,7 +129,11 @@ def test_many_tokens_are_seen_at_the_start_of_a_text(base, prose, tmp_path, monk
         return embed(SimpleNamespace(embed=note), *texts)
 
     monkeypatch.setattr(passes, "embed", spy)
-    convert(base, tmp_path / "out", weights="q4", calibration=prose, **SMALL)
+    convert(base, tmp_path / "bos", weights="q4", calibration=prose, **SMALL)
+    assert len(firsts) == 1
+    file = shutil.copytree(base, tmp_path / "source") / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"post_processor": None}))
+    convert(file.parent, tmp_path / "out", weights="q4", calibration=prose, **SMALL)
     assert len(firsts) > 10 * SMALL["windows"]
 
 

@@ -72,6 +72,13 @@ def test_heavy_tails_cost_trellis_codes_nothing(bits, distortion):
     assert sum(it.nbytes for it in found.tensors.values()) == trellis.stored_bytes((200, 512), bits)
 
 
+def test_inputs_that_are_almost_all_dead_can_be_rotated():
+    weights, energies = problem(cols=256)[0], np.full(256, 1e-9, "f4")
+    energies[[3, 77]] = 1e3
+    dense = mixed(3, ["up"], [weights], np.diag(energies))[0].dense
+    assert loss(dense, weights, np.diag(energies)) < 1e-3 * loss(0, weights, np.diag(energies))
+
+
 def test_products_in_bytes_are_within_a_percent_of_floats():
     workers, rng = _core.Workers(2), np.random.default_rng(0)
     values = (1e-9 * rng.normal(size=(300, 77))).astype("f4")

@@ -70,6 +70,8 @@ class Coder:
         rotated = hessian * self._scale
         rotated *= self._scale[:, None]
         rotated = _rotate(_rotate(rotated, self._span, inner=cols), self._span)
+        # Rounding in the rotation can swamp inputs that are far smaller than others of their span.
+        np.fill_diagonal(rotated, 1.0001 * rotated.diagonal())
         if cols % BLOCK:  # Padding has no input. A little keeps the matrix definite.
             padding = np.eye(-cols % BLOCK, dtype=np.float32) * 1e-3 * rotated.diagonal().min()
             rotated = linalg.block_diag(rotated, padding)

@@ -81,7 +81,7 @@ class _Change:
 
 def merge(model: Path, adapter: Adapter) -> _core.Checkpoint:
     base = _core.Checkpoint(model)
-    if (tensors := base.float_tensors()) is None:
+    if base.metadata("general.") is not None or (tensors := base.float_tensors()) is None:
         raise ModelError(
             f"an adapter needs its float base model in safetensors, which {model} is not; "
             "name the unquantised model"

@@ -34,7 +34,8 @@ _MOST_REUSE = 16
 
 
 def lay_over(model: Path, checkpoint: Path) -> _core.Checkpoint:
-    base = _core.Checkpoint(model).float_tensors()
+    weights = _core.Checkpoint(model)
+    base = weights.float_tensors() if weights.metadata("general.") is None else None
     if base is None:
         raise ModelError(
             f"a QTEA checkpoint needs its float base model in safetensors, which {model} is not"

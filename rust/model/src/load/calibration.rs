@@ -35,13 +35,11 @@ struct Effort {
 
 impl Effort {
     fn of(checkpoint: &Checkpoint) -> Self {
-        let (span, tokens) = match checkpoint.parameters() / 1_000_000 {
-            ..500 => (512, 128),
-            500..2000 => (256, 64),
-            _ => (1, 32),
-        };
-        // A narrow model has few moments to learn.
-        Self { span, tokens: checkpoint.config().hidden_size.div_ceil(4).clamp(32, tokens) }
+        match (checkpoint.parameters() / 1_000_000, checkpoint.config().hidden_size) {
+            (..500, 256..) => Self { span: 512, tokens: 128 },
+            (..2000, 256..) => Self { span: 256, tokens: 64 },
+            _ => Self { span: 1, tokens: 32 },
+        }
     }
 }
 
