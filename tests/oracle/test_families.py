@@ -107,7 +107,7 @@ def test_fast_mode_at_4_bits(family, tmp_path, monkeypatch):
 def test_a_wide_model_makes_up_for_its_rounding_errors(family, tmp_path, monkeypatch):
     """That moves the weights further than plain rounding does, to move the outputs less."""
     monkeypatch.setenv("CITRIC_CACHE", str(tmp_path / "cache"))
-    tiny = tiny_models.build(family, hidden_size=256)
+    tiny = tiny_models.build(family, hidden_size=288)
     found = logits(tiny.save(tmp_path))
     (packed,) = (tmp_path / "cache").glob("*.safetensors")
     errors = []

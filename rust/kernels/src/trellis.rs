@@ -53,6 +53,8 @@ impl<const N: usize> TrellisCodes<N> {
         table
     };
 
+    /// Inlined, this and the next are vectorised over blocks, with scatters that Bochs cannot run.
+    #[inline(never)]
     fn narrow_words(codes: &[u8; BLOCK]) -> [u32; N] {
         let plane = |bit| Trellis::plane(codes, bit);
         let swapped = |word: u32| (word & LOW_PAIRS) << 2 | word >> 2 & LOW_PAIRS;
@@ -66,6 +68,7 @@ impl<const N: usize> TrellisCodes<N> {
         })
     }
 
+    #[inline(never)]
     fn wide_words(codes: &[u8; BLOCK]) -> [u32; N] {
         let nibbles = |quad: usize| {
             let codes = u32::from_le_bytes(codes.as_chunks().0[quad]);

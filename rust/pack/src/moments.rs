@@ -48,13 +48,21 @@ impl Moments {
     }
 
     pub fn add(&mut self, isa: Isa, rows: &[f32], team: &Team) {
-        let (span, width) = (self.span, self.padded_cols());
-        if span == 1 {
-            for row in rows.chunks_exact(width) {
-                self.sums.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x);
-            }
-            return;
+        /// Rows whose part stays in the L1 cache.
+        const TOKENS: usize = 32;
+        let width = self.padded_cols();
+        if self.span > 1 {
+            return rows.chunks(TOKENS * width).for_each(|rows| self.add_products(isa, rows, team));
         }
+        let mut squares = vec![0.0; self.cols];
+        for row in rows.chunks_exact(width) {
+            squares.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x);
+        }
+        isa.add(&mut self.sums, &squares);
+    }
+
+    fn add_products(&mut self, isa: Isa, rows: &[f32], team: &Team) {
+        let (span, width) = (self.span, self.padded_cols());
         team.for_each_chunk(&mut self.sums, LANES * span, |index, sums, _| {
             let (own, first) = (index * LANES, index * LANES / span * span);
             isa.vectorized(

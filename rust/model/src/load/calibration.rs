@@ -87,9 +87,7 @@ impl Observer {
             // Each token counts alike. A sequence's first can be a thousand times the others.
             ops.math.isa.rms_norm(row, None, f32::MIN_POSITIVE);
         }
-        for rows in rows.chunks(SEQUENCES * moments.padded_cols()) {
-            moments.add(ops.math.isa, rows, ops.team);
-        }
+        moments.add(ops.math.isa, &rows, ops.team);
     }
 }
 
