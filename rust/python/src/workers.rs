@@ -17,6 +17,8 @@ use crate::arguments::{Int, optional_positive};
 use crate::arrays::{contents, contents_mut, filled};
 use crate::errors::{machine_error, model_error};
 
+type Array<'py, T> = Bound<'py, PyArray2<T>>;
+
 #[pyclass(frozen, module = "citric_rs._core")]
 pub struct Workers {
     isa: Isa,
@@ -60,7 +62,7 @@ impl Workers {
         wanted: PyReadonlyArray2<'py, f32>,
         shares: PyReadonlyArray2<'py, f32>,
         costs: [f32; BLOCK],
-    ) -> PyResult<(Bound<'py, PyArray2<u8>>, Bound<'py, PyArray2<f32>>)> {
+    ) -> PyResult<(Array<'py, u8>, Array<'py, f32>)> {
         let (py, rows) = (wanted.py(), wanted.dims()[0]);
         let trellis = Trellis::ALL.into_iter().find(|trellis| trellis.bits() == bits);
         let trellis = trellis.ok_or_else(|| PyValueError::new_err("a trellis has 2 to 5 bits"))?;
