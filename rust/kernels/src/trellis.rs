@@ -53,8 +53,7 @@ impl<const N: usize> TrellisCodes<N> {
         table
     };
 
-    /// Inlined, this and the next are vectorised over blocks, with scatters that Bochs cannot run.
-    #[inline(never)]
+    #[inline(always)]
     fn narrow_words(codes: &[u8; BLOCK]) -> [u32; N] {
         let plane = |bit| Trellis::plane(codes, bit);
         let swapped = |word: u32| (word & LOW_PAIRS) << 2 | word >> 2 & LOW_PAIRS;
@@ -68,7 +67,7 @@ impl<const N: usize> TrellisCodes<N> {
         })
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn wide_words(codes: &[u8; BLOCK]) -> [u32; N] {
         let nibbles = |quad: usize| {
             let codes = u32::from_le_bytes(codes.as_chunks().0[quad]);

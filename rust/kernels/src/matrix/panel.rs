@@ -109,6 +109,8 @@ impl<S: Simd, C: Codes<S>, K: Scales> Shape<S, C, K> {
         let mut units = units.chunks_exact_mut(Self::UNIT_BYTES);
         let mut codes = row.codes.chunks_exact(C::UNIT_BLOCKS * BLOCK);
         for (unit, (bytes, codes)) in (&mut units).zip(&mut codes).enumerate() {
+            // Or the loop is vectorised over units, with scatters that Bochs cannot run.
+            std::hint::black_box(());
             let (scales, words) = bytes.split_at_mut(K::BLOCK_BYTES * lanes);
             K::pack_block(row, unit, Lane { bytes: scales, lane, s });
             let mut words = Lane { bytes: words, lane, s };
