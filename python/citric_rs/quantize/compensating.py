@@ -45,12 +45,17 @@ class Compensating:
         done = {}
         for halfway in (False, True):
             half = _Half(self._runner, layer, halfway, self._prepare)
-            while fit := self._gather(half):
-                found = self._method([matrix.role for matrix in fit.matrices], *fit.solve())
-                for matrix, rounded in zip(fit.matrices, found, strict=True):
+            while found := self._round_next(half):
+                for matrix, rounded in found:
                     done[matrix.name] = rounded
                     half.rounded[matrix.role] = self._prepare(rounded.dense)
         return done
+
+    def _round_next(self, half: "_Half") -> list[tuple[_core.Matrix, Rounded]]:
+        if (fit := self._gather(half)) is None:
+            return []
+        found = self._method([matrix.role for matrix in fit.matrices], *fit.solve())
+        return list(zip(fit.matrices, found, strict=True))
 
     def _gather(self, half: "_Half") -> Fit | None:
         """For the next matrices of the half. If none is left, the streams have passed it."""
