@@ -103,19 +103,29 @@ def test_fast_mode_at_4_bits(family, tmp_path, monkeypatch):
     assert rounded_error(family, found, tiny.logits(IDS)) < 0.1
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
-def test_a_wide_model_makes_up_for_its_rounding_errors(family, tmp_path, monkeypatch):
-    """That moves the weights further than plain rounding does, to move the outputs less."""
+@pytest.mark.parametrize(
+    ("family", "width"), [("llama", 288), ("llama", 384), ("qwen3-moe", 288), ("qwen3-moe", 320)]
+)
+def test_a_wide_model_makes_up_for_its_rounding_errors(family, width, tmp_path, monkeypatch):
+    """That moves the weights further than plain rounding does, to move the outputs less.
+
+    Inputs are rotated where they make whole transforms of 64.
+    """
     monkeypatch.setenv("CITRIC_CACHE", str(tmp_path / "cache"))
-    tiny = tiny_models.build(family, hidden_size=288)
+    tiny = tiny_models.build(family, hidden_size=width)
     found = logits(tiny.save(tmp_path))
     (packed,) = (tmp_path / "cache").glob("*.safetensors")
-    errors = []
-    for name, blocks in safetensors.numpy.load_file(packed).items():
+    errors, tensors = [], safetensors.numpy.load_file(packed)
+    sylvester = np.array([[(-1) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
+    for name, blocks in tensors.items():
         if name.endswith(".q4_0"):
-            weight = tiny_models.weight_of(tiny.oracle, name.removesuffix(".q4_0")).numpy()
+            role = name.removesuffix(".q4_0")
+            weight = tiny_models.weight_of(tiny.oracle, role).numpy()
             values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType.Q4_0)
             values = values[:, : weight.shape[1]]
+            if weight.shape[1] % 64 == 0 and not ("experts" in role and role.endswith("down")):
+                values = (values.reshape(-1, 64) @ sylvester).reshape(weight.shape)
+                values *= tensors[f"{role}.input.scale"]
             errors.append(np.linalg.norm(values - weight) / np.linalg.norm(weight))
             weight[:] = values
     assert 0.086 < max(errors) < 0.11

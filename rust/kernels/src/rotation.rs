@@ -1,6 +1,6 @@
 //! The Hadamard transform that the inputs of a rotated matrix pass through.
 
-use citric_formats::InputMap;
+use citric_formats::{HADAMARD_COLS, InputMap};
 
 use crate::Isa;
 use crate::simd::{MAX_LANES, Simd};
@@ -22,11 +22,9 @@ impl Isa {
         match *map {
             InputMap::Rotated { ref scales, block } if block >= MAX_LANES => {
                 assert!(x.len() == scales.len() && out.len() == scales.len());
-                let inputs = x.chunks_exact(block).zip(scales.chunks_exact(block));
-                dispatch!(self, |s| for ((x, scales), out) in
-                    inputs.zip(out.chunks_exact_mut(block))
-                {
-                    rotate(s, x, scales, out);
+                dispatch!(self, |s| match block {
+                    HADAMARD_COLS.. => rotate::<_, HADAMARD_COLS>(s, x, scales, block, out),
+                    _ => rotate::<_, MAX_LANES>(s, x, scales, block, out),
                 })
             }
             _ => map.apply(x, out),
@@ -34,22 +32,41 @@ impl Isa {
     }
 }
 
-/// Within a vector it multiplies by the matrix, which needs no shuffles. Butterflies do the rest.
+/// Within a vector it multiplies by the matrix, which needs no shuffles. Butterflies do the rest:
+/// in registers among each `HELD` values, and then through memory.
 #[inline(always)]
-fn rotate<S: Simd>(s: S, x: &[f32], scales: &[f32], out: &mut [f32]) {
+fn rotate<S: Simd, const HELD: usize>(
+    s: S,
+    x: &[f32],
+    scales: &[f32],
+    block: usize,
+    out: &mut [f32],
+) {
     let inputs = x.chunks_exact(S::LANES).zip(scales.chunks_exact(S::LANES));
     for ((x, scales), out) in inputs.zip(out.chunks_exact_mut(S::LANES)) {
         s.write(out, s.mul(s.read(x), s.read(scales)));
     }
-    for vector in out.chunks_exact_mut(S::LANES) {
-        let mut sums = [s.splat(0.0); 4];
-        for lane in 0..S::LANES {
-            sums[lane % 4] =
-                s.mul_add(s.splat(vector[lane]), s.read(&SYLVESTER[lane]), sums[lane % 4]);
+    for out in out.as_chunks_mut::<HELD>().0 {
+        let mut held = [s.splat(0.0); HELD];
+        let held = &mut held[..HELD / S::LANES];
+        for (lane, row) in SYLVESTER[..S::LANES].iter().enumerate() {
+            for (index, sum) in held.iter_mut().enumerate() {
+                *sum = s.mul_add(s.splat(out[index * S::LANES + lane]), s.read(row), *sum);
+            }
         }
-        s.write(vector, s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])));
+        for _ in 0..held.len().ilog2() {
+            let mut before = [held[0]; HELD];
+            before[..held.len()].copy_from_slice(held);
+            for index in 0..held.len() / 2 {
+                let (a, b) = (before[index], before[index + held.len() / 2]);
+                (held[2 * index], held[2 * index + 1]) = (s.add(a, b), s.sub(a, b));
+            }
+        }
+        for (index, &vector) in held.iter().enumerate() {
+            s.write(&mut out[index * S::LANES..], vector);
+        }
     }
-    for stage in S::LANES.ilog2()..out.len().ilog2() {
+    for stage in HELD.ilog2()..block.ilog2() {
         for pair in out.chunks_exact_mut(2 << stage) {
             let (first, second) = pair.split_at_mut(1 << stage);
             for (a, b) in first.chunks_exact_mut(S::LANES).zip(second.chunks_exact_mut(S::LANES)) {

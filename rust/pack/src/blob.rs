@@ -67,7 +67,7 @@ impl Claim {
     /// For a blob of `len` bytes that is too large to hold.
     pub fn start_blob(self, len: usize) -> Result<BlobWriter> {
         let mut writer = Writer::new(self, [NAME.into()])?;
-        writer.declare(NAME, "U8", [len, 1]);
+        writer.declare(NAME, "U8", &[len, 1]);
         Ok(BlobWriter { writer, written: 0, pending: Vec::new() })
     }
 }

@@ -23,7 +23,7 @@ use crate::progress::{Progress, report};
 use crate::stamp::Stamp;
 
 /// Raise this when the layout, or the values that packing gives, change.
-const VERSION: &str = "4";
+const VERSION: &str = "5";
 
 const OPENING: &str = r#"{"__metadata__":{"checksum":""#;
 const CHECKSUM_AT: usize = size_of::<u64>() + OPENING.len();
@@ -212,9 +212,9 @@ impl Writer {
     }
 
     /// Makes room for a tensor of `U8` or `F32`, and returns where it starts.
-    pub fn declare(&mut self, name: &str, dtype: &str, shape: [usize; 2]) -> usize {
+    pub fn declare(&mut self, name: &str, dtype: &str, shape: &[usize]) -> usize {
         let start = self.data_bytes;
-        self.data_bytes += shape[0] * shape[1] * if dtype == "F32" { 4 } else { 1 };
+        self.data_bytes += shape.iter().product::<usize>() * if dtype == "F32" { 4 } else { 1 };
         let declaration = Declaration {
             dtype: dtype.into(),
             shape: shape.into(),

@@ -9,6 +9,7 @@ use citric_kernels::Isa;
 use citric_pool::Team;
 
 use crate::moments::{LANES, Lanes, Moments, add_terms};
+use crate::rotation::Rotation;
 use crate::{encode, quantize};
 
 /// The share by which each input's square is raised, so that a short text is not learnt by heart.
@@ -16,6 +17,8 @@ const DAMPING: f32 = 0.5;
 
 pub struct Feedback {
     isa: Isa,
+    /// What the inputs must pass through before they meet the codes.
+    pub rotation: Option<Rotation>,
     spans: Vec<Span>,
     /// What a squared error costs in each column, once later ones have made up for it.
     costs: Vec<[f32; BLOCK]>,
@@ -31,24 +34,34 @@ struct Span {
 
 impl Feedback {
     /// `None` if calibration broke down.
-    pub fn new(isa: Isa, moments: &Moments, team: &Team) -> Option<Self> {
+    pub fn new(isa: Isa, mut moments: Moments, team: &Team) -> Option<Self> {
         let (cols, span) = (moments.cols(), moments.span());
+        // After rotation, damping would hide the outsized inputs that are most worth making up for.
+        moments.damp(DAMPING);
+        let rotation = Rotation::new(&moments);
+        if let Some(rotation) = &rotation {
+            moments.transform(team, |first, inputs| rotation.of_inputs(first, inputs));
+        }
         let spans = team.map(cols.div_ceil(span), |index| {
             let order = Vec::from_iter(index * span..cols.min((index + 1) * span));
             isa.vectorized(
                 #[inline(always)]
-                || Span::new(moments, order),
+                || Span::new(&moments, order),
             )
         });
         let mut costs = vec![0.0; cols];
         for Span { order, costs: own, .. } in &spans {
             order.iter().zip(own).for_each(|(&col, &cost)| costs[col] = cost);
         }
-        Some(Self { isa, spans, costs: quantize::block_weights(&costs)? })
+        Some(Self { isa, rotation, spans, costs: quantize::block_weights(&costs)? })
     }
 
-    /// Appends the blocks of up to [`LANES`] rows. `None` if no scale can hold some values.
-    pub fn q4_0(&self, rows: &[[f32; BLOCK]], out: &mut Vec<u8>) -> Option<()> {
+    /// Appends the blocks of up to [`LANES`] rows, which it uses up. `None` if no scale can hold
+    /// some values.
+    pub fn q4_0(&self, rows: &mut [[f32; BLOCK]], out: &mut Vec<u8>) -> Option<()> {
+        if let Some(rotation) = &self.rotation {
+            rotation.of_weights(rows.as_flattened_mut());
+        }
         let blocks = self.costs.len();
         let pairs = rows.iter().zip(self.costs.iter().cycle());
         let scales = pairs.map(|(values, costs)| quantize::rough_q4_0_scale(values, costs));
@@ -86,7 +99,6 @@ impl Span {
     fn new(moments: &Moments, mut order: Vec<usize>) -> Self {
         let square = |col: usize| moments.get(col, col);
         order.sort_by(|&a, &b| square(b).total_cmp(&square(a)));
-        let floor = 0.01 * square(order[order.len() / 2]) + 1e-6 * square(order[0]) + 1e-12;
 
         let (mut shares, mut costs) = (vec![Vec::new(); order.len()], vec![0.0; order.len()]);
         for (place, &col) in order.iter().enumerate().rev() {
@@ -94,7 +106,6 @@ impl Span {
             for (sum, &other) in own.as_flattened_mut().iter_mut().zip(&order) {
                 *sum = moments.get(col, other);
             }
-            own.as_flattened_mut()[place] += DAMPING * square(col) + floor;
             for (part, sums) in own.iter_mut().enumerate() {
                 let later = shares.iter().zip(&costs).skip(place + 1);
                 let terms = later.map(|(its, cost): (&Vec<Lanes>, &f32)| {
@@ -130,13 +141,12 @@ impl Span {
 mod tests {
     use citric_checkpoint::Encoding;
     use citric_checkpoint::testing::{coded_values_of, on_team, stored_tensor};
+    use citric_formats::InputMap;
 
     use super::*;
     use crate::testing::Random;
 
-    const COLS: usize = 160;
-
-    /// Rows of 192, whose first 160 columns share eight causes.
+    /// Rows of 192, whose first columns share eight causes.
     fn inputs(random: &mut Random, mixing: &[[f32; 8]]) -> Vec<f32> {
         let mut rows = vec![0.0; 500 * 192];
         for row in rows.chunks_exact_mut(192) {
@@ -149,40 +159,62 @@ mod tests {
         rows
     }
 
-    fn feedback(isa: Isa, inputs: &[f32]) -> Option<Feedback> {
+    fn feedback(isa: Isa, cols: usize, inputs: &[f32]) -> Option<Feedback> {
         on_team(|team| {
-            let mut moments = Moments::new(COLS, 128);
+            let mut moments = Moments::new(cols, 128);
             moments.add(isa, inputs, team);
-            Feedback::new(isa, &moments, team)
+            Feedback::new(isa, moments, team)
         })
+    }
+
+    /// The squared error of the outputs on unseen inputs, as a share of that of plain rounding.
+    fn loss_share(isa: Isa, cols: usize, weight: impl Fn(&mut Random) -> f32) -> f32 {
+        let mut random = Random(1);
+        let mixing = Vec::from_iter((0..cols).map(|_| from_fn(|_| random.normal())));
+        let (seen, unseen) = (inputs(&mut random, &mixing), inputs(&mut random, &mixing));
+        let mut rows: Vec<[f32; BLOCK]> =
+            Vec::from_iter((0..10 * cols / BLOCK).map(|_| from_fn(|_| weight(&mut random))));
+        rows[6..8].fill([0.0; BLOCK]);
+        let loss = |bytes: &[u8], rotation: Option<Rotation>| {
+            let mut found = coded_values_of(&stored_tensor(bytes, Encoding::Q4_0, 10, cols));
+            if let Some(rotation) = rotation {
+                let map = InputMap::Rotated { scales: rotation.scales().into(), block: 64 };
+                found.chunks_mut(cols).for_each(|row| map.pull_back(&mut row.to_vec(), row));
+            }
+            let errors = Vec::from_iter(found.iter().zip(rows.as_flattened()).map(|(a, b)| a - b));
+            let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+            let of = |x| errors.chunks(cols).map(|row| dot(row, x).powi(2)).sum::<f32>();
+            unseen.chunks(192).map(of).sum::<f32>()
+        };
+        let plain = Vec::from_iter(rows.iter().flat_map(|it| quantize::q4_0(it, None).unwrap()));
+        let (feedback, mut bytes) = (feedback(isa, cols, &seen).unwrap(), Vec::new());
+        feedback.q4_0(&mut rows.clone(), &mut bytes).unwrap();
+        loss(&bytes, feedback.rotation) / loss(&plain, None)
     }
 
     #[test]
     fn outputs_err_less_than_without_it_on_inputs_that_it_has_not_seen() {
-        let mut random = Random(1);
-        let mixing: [[f32; 8]; COLS] = from_fn(|_| from_fn(|_| random.normal()));
-        let (seen, unseen) = (inputs(&mut random, &mixing), inputs(&mut random, &mixing));
-        let mut rows: Vec<[f32; BLOCK]> =
-            Vec::from_iter((0..50).map(|_| from_fn(|_| random.normal())));
-        rows[7] = [0.0; BLOCK];
-        let loss = |bytes: &[u8]| {
-            let found = coded_values_of(&stored_tensor(bytes, Encoding::Q4_0, 10, COLS));
-            let errors = Vec::from_iter(found.iter().zip(rows.as_flattened()).map(|(a, b)| a - b));
-            let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-            let of = |x| errors.chunks(COLS).map(|row| dot(row, x).powi(2)).sum::<f32>();
-            unseen.chunks(192).map(of).sum::<f32>()
-        };
-        let plain = Vec::from_iter(rows.iter().flat_map(|it| quantize::q4_0(it, None).unwrap()));
         for isa in Isa::available() {
-            let mut bytes = Vec::new();
-            feedback(isa, &seen).unwrap().q4_0(&rows, &mut bytes).unwrap();
-            assert!(loss(&bytes) < 0.4 * loss(&plain), "{} of {}", loss(&bytes), loss(&plain));
+            for cols in [160, 192] {
+                let share = loss_share(isa, cols, Random::normal);
+                assert!(share < 0.4, "{share} at {cols} columns");
+            }
         }
     }
 
     #[test]
+    fn outsized_weights_do_less_harm_where_the_inputs_can_be_rotated() {
+        let weight =
+            |random: &mut Random| random.normal() + if random.below(40) == 0 { 6.0 } else { 0.0 };
+        let [plain, rotated] = [160, 192].map(|cols| loss_share(Isa::SCALAR, cols, weight));
+        assert!(rotated < 0.7 * plain, "{rotated} against {plain}");
+    }
+
+    #[test]
     fn inputs_that_are_not_finite_give_none() {
-        assert!(feedback(Isa::SCALAR, &[0.0; 192]).is_some());
-        assert!(feedback(Isa::SCALAR, &[f32::INFINITY; 192]).is_none());
+        for cols in [160, 192] {
+            assert!(feedback(Isa::SCALAR, cols, &[0.0; 192]).is_some());
+            assert!(feedback(Isa::SCALAR, cols, &[f32::INFINITY; 192]).is_none());
+        }
     }
 }

@@ -17,6 +17,7 @@ mod packing;
 mod policy;
 mod progress;
 mod quantize;
+mod rotation;
 mod sizes;
 mod stamp;
 mod summary;

@@ -1,10 +1,11 @@
 //! One matrix's way into the cache, and back.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use citric_checkpoint::raw::Entries;
 use citric_checkpoint::{Form, FormReader, Role, Tensor};
-use citric_formats::BLOCK;
+use citric_formats::{BLOCK, InputMap};
 use citric_kernels::Isa;
 use citric_pool::Team;
 
@@ -33,6 +34,8 @@ pub struct Placed {
     pub form: Form,
     codes_at: usize,
     scales_at: Option<usize>,
+    /// For the scales of its inputs, should they come to be rotated.
+    rotation_name: String,
 }
 
 /// How rounding to 4 bits heeds a matrix's inputs.
@@ -44,7 +47,7 @@ pub enum Guide {
 
 impl Guide {
     /// `None` if calibration broke down.
-    pub fn new(isa: Isa, moments: &Moments, team: &Team) -> Option<Self> {
+    pub fn new(isa: Isa, moments: Moments, team: &Team) -> Option<Self> {
         match moments.only_squares() {
             Some(squares) => quantize::block_weights(squares).map(Self::Importance),
             None => Feedback::new(isa, moments, team).map(Self::Feedback),
@@ -55,12 +58,16 @@ impl Guide {
 impl Job {
     /// The most that the job adds to the file's header.
     pub fn longest_names(&self) -> [String; 2] {
-        [Form::TERNARY[0].codes_name(), Form::SCALES].map(|end| self.name(end))
+        [Form::TERNARY[0].codes_name(), Form::INPUT_SCALES].map(|end| self.name(end))
     }
 
     /// Takes the packed matrix out of a cache file's tensors.
-    pub fn read(&self, entries: &mut Entries) -> Option<Tensor> {
-        let reader = FormReader { entries, stem: &self.role.to_string(), last_map: &mut None };
+    pub fn read(
+        &self,
+        entries: &mut Entries,
+        last_map: &mut Option<Arc<InputMap>>,
+    ) -> Option<Tensor> {
+        let reader = FormReader { entries, stem: &self.role.to_string(), last_map };
         let forms = [&[self.target][..], &Form::TERNARY].concat();
         reader.read(&forms, self.tensor.rows(), self.tensor.cols()).ok()?
     }
@@ -78,10 +85,11 @@ impl Job {
         let (rows, cols) = (tensor.rows(), tensor.cols());
         let scales = form.scales_per_row(cols);
         let codes_at =
-            writer.declare(&self.name(form.codes_name()), "U8", [rows, form.row_bytes(cols)]);
+            writer.declare(&self.name(form.codes_name()), "U8", &[rows, form.row_bytes(cols)]);
         let scales_at =
-            (scales > 0).then(|| writer.declare(&self.name(Form::SCALES), "F32", [rows, scales]));
-        Ok(Placed { tensor, form, codes_at, scales_at })
+            (scales > 0).then(|| writer.declare(&self.name(Form::SCALES), "F32", &[rows, scales]));
+        let rotation_name = self.name(Form::INPUT_SCALES);
+        Ok(Placed { tensor, form, codes_at, scales_at, rotation_name })
     }
 
     fn name(&self, end: &str) -> String {
@@ -97,12 +105,16 @@ impl Placed {
     /// Packs the matrix. `on_bytes` is told how much of the source has been read.
     pub fn write(
         &self,
-        writer: &Writer,
+        writer: &mut Writer,
         guide: Option<&Guide>,
         team: &Team,
         on_bytes: impl Fn(usize) -> Result<()>,
     ) -> Result<()> {
-        let Self { ref tensor, form, codes_at, scales_at } = *self;
+        let Self { ref tensor, form, codes_at, scales_at, ref rotation_name } = *self;
+        if let Some(Guide::Feedback(Feedback { rotation: Some(rotation), .. })) = guide {
+            let at = writer.declare(rotation_name, "F32", &[tensor.cols()]);
+            writer.write(at, bytemuck::cast_slice(rotation.scales()))?;
+        }
         let (rows, step) = (tensor.rows(), tensor.piece_rows().next_multiple_of(LANES));
         let code_bytes = form.row_bytes(tensor.cols());
         let scale_bytes = form.scales_per_row(tensor.cols()) * size_of::<f32>();
@@ -143,7 +155,7 @@ fn feed_back(tensor: &Tensor, rows: Range<usize>, feedback: &Feedback) -> Result
         for (row, values) in (first..).zip(values.chunks_exact_mut(width)) {
             tensor.read_floats(row, &mut values[..cols]);
         }
-        let done = feedback.q4_0(values.as_chunks().0, &mut codes);
+        let done = feedback.q4_0(values.as_chunks_mut().0, &mut codes);
         done.ok_or_else(|| citric_checkpoint::Error::not_finite(tensor.name()))?;
     }
     Ok(codes)
@@ -205,8 +217,8 @@ mod tests {
         let job = Job { role, tensor: float_tensor(values, cols), target, is_master: false };
         on_team(|team| {
             let mut writer = Writer::new(claim(folder.path(), team), job.longest_names())?;
-            job.place(&mut writer, team)?.write(&writer, None, team, |_| Ok(()))?;
-            writer.finish(team, |mut entries| job.read(&mut entries))
+            job.place(&mut writer, team)?.write(&mut writer, None, team, |_| Ok(()))?;
+            writer.finish(team, |mut entries| job.read(&mut entries, &mut None))
         })
     }
 

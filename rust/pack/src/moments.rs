@@ -47,6 +47,39 @@ impl Moments {
         self.sums[a.max(b) * self.span + a.min(b) % self.span]
     }
 
+    /// Raises each square by `share` of itself, and off zero, so that the sums can be factored.
+    pub fn damp(&mut self, share: f32) {
+        for first in (0..self.cols).step_by(self.span) {
+            let cols = first..self.cols.min(first + self.span);
+            let mut squares = Vec::from_iter(cols.clone().map(|col| self.get(col, col)));
+            squares.sort_by(|a, b| b.total_cmp(a));
+            let floor = 0.01 * squares[squares.len() / 2] + 1e-6 * squares[0] + 1e-12;
+            for col in cols {
+                self.sums[col * self.span + col % self.span] += share * self.get(col, col) + floor;
+            }
+        }
+    }
+
+    /// Makes them the moments of other inputs. `map` turns the [`LANES`] old ones that start at some
+    /// column into as many new ones, linearly.
+    pub fn transform(&mut self, team: &Team, map: impl Fn(usize, &mut Lanes) + Sync) {
+        assert!(self.span > 1 && self.cols.is_multiple_of(LANES));
+        let span = self.span;
+        team.for_each_chunk(&mut self.sums, LANES * span, |index, sums, _| {
+            let own = index * LANES;
+            for (part, other) in (own / span * span..=own).step_by(LANES).enumerate() {
+                for row in sums.chunks_exact_mut(span) {
+                    map(other, &mut row.as_chunks_mut().0[part]);
+                }
+                for place in part * LANES..(part + 1) * LANES {
+                    let mut column = std::array::from_fn(|row| sums[row * span + place]);
+                    map(own, &mut column);
+                    sums[place..].iter_mut().step_by(span).zip(column).for_each(|(a, b)| *a = b);
+                }
+            }
+        });
+    }
+
     pub fn add(&mut self, isa: Isa, rows: &[f32], team: &Team) {
         /// Rows whose part stays in the L1 cache.
         const TOKENS: usize = 32;

@@ -67,7 +67,7 @@ impl Plan {
         for job in &sources.jobs {
             let matrix = job.place(&mut writer, team)?;
             let on_bytes = |bytes| report(progress, "packing", done + bytes, total);
-            matrix.write(&writer, None, team, on_bytes)?;
+            matrix.write(&mut writer, None, team, on_bytes)?;
             done += matrix.source_bytes();
             if matrix.form == Form::Q4_0 {
                 refinable.insert(job.role, matrix);
@@ -110,10 +110,10 @@ impl Packing {
         let all = importance.keys().flat_map(|roles| matrices(roles));
         let (mut done, total) = (0, all.map(Placed::source_bytes).sum());
         for (roles, moments) in importance {
-            let guide = Guide::new(isa, &moments, team);
+            let guide = Guide::new(isa, moments, team);
             for matrix in matrices(&roles) {
                 let on_bytes = |bytes| report(progress, "refining", done + bytes, total);
-                matrix.write(&self.writer, guide.as_ref(), team, on_bytes)?;
+                matrix.write(&mut self.writer, guide.as_ref(), team, on_bytes)?;
                 done += matrix.source_bytes();
             }
         }
@@ -150,7 +150,9 @@ impl Sources {
 
     /// The weights with each job's result from a cache file, if the file has them all.
     fn with_packed(&self, mut entries: Entries) -> Option<Weights<Tensor>> {
-        let packed = self.jobs.iter().map(|job| Some((job.role, job.read(&mut entries)?)));
+        let last_map = &mut None;
+        let packed =
+            self.jobs.iter().map(|job| Some((job.role, job.read(&mut entries, last_map)?)));
         let mut packed: HashMap<Role, Tensor> = packed.collect::<Option<_>>()?;
         let replace = |role, stored| Ok::<_, ()>(packed.remove(&role).unwrap_or(stored));
         map_with_head(self.weights.clone(), replace).ok()

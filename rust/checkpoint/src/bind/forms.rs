@@ -24,7 +24,8 @@ impl FormReader<'_> {
     pub fn read(mut self, forms: &[Form], rows: usize, cols: usize) -> Result<Option<Tensor>> {
         let found = forms.iter().find(|&&form| self.holds(form, rows, cols));
         let matrix = found.map(|&form| match form {
-            Form::Q4_0 | Form::Q8_0 => self.codes(form, rows, cols),
+            Form::Q4_0 => self.q4_0(rows, cols),
+            Form::Q8_0 => self.codes(form, rows, cols),
             Form::Ternary { group } => self.ternary(group, rows, cols),
             Form::MixedTernary => self.mixed_ternary(rows, cols),
             Form::Qtea => self.qtea(rows, cols),
@@ -44,6 +45,18 @@ impl FormReader<'_> {
             }
     }
 
+    /// The packing at first load may have rotated its inputs.
+    fn q4_0(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
+        let codes = self.codes(Form::Q4_0, rows, cols)?;
+        let has_scales = self.entries.contains_key(&self.name(Form::INPUT_SCALES));
+        if !has_scales || !cols.is_multiple_of(HADAMARD_COLS) {
+            return Ok(codes);
+        }
+        let scales = self.floats(Form::INPUT_SCALES, Encoding::F32, cols)?;
+        let map = self.share(InputMap::Rotated { scales, block: HADAMARD_COLS });
+        Ok(codes.with_input_map(map, 4 * cols))
+    }
+
     fn ternary(&mut self, group: Option<usize>, rows: usize, cols: usize) -> Result<Tensor> {
         let form = Form::Ternary { group };
         let scales = self.take(Form::SCALES, "F32", &[rows, form.scales_per_row(cols)])?;
@@ -61,7 +74,7 @@ impl FormReader<'_> {
             return Err(self.bad("widths", "more than three trits for a weight"));
         }
         let map_bytes = 4 * (cols + widths.len());
-        let scales = self.floats("input.scale", Encoding::F16, cols)?;
+        let scales = self.floats(Form::INPUT_SCALES, Encoding::F16, cols)?;
         let map = self.share(InputMap::Mixed { order, scales, widths });
         let trits = self.codes(Form::MixedTernary, rows, map.coded_cols())?;
         let row_scales = self.take(Form::SCALES, "F32", &[rows])?;
@@ -69,7 +82,7 @@ impl FormReader<'_> {
     }
 
     fn trellis(&mut self, form: Form, rows: usize, cols: usize) -> Result<Tensor> {
-        let scales = self.floats("input.scale", Encoding::F16, cols)?;
+        let scales = self.floats(Form::INPUT_SCALES, Encoding::F16, cols)?;
         let map = self.share(InputMap::Rotated { scales, block: 1 << cols.trailing_zeros() });
         let row_scales = self.take(Form::SCALES, "F32", &[rows])?;
         let codes = self.codes(form, rows, cols)?;

@@ -49,6 +49,9 @@ impl Form {
     /// The end of the name of the scales that [`Self::scales_per_row`] counts.
     pub const SCALES: &str = "scales";
 
+    /// And of the one that holds a scale for each input.
+    pub const INPUT_SCALES: &str = "input.scale";
+
     /// The end of the name of the codes.
     pub const fn codes_name(self) -> &'static str {
         match self {
