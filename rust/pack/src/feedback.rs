@@ -205,9 +205,9 @@ mod tests {
     #[test]
     fn outsized_weights_do_less_harm_where_the_inputs_can_be_rotated() {
         let weight =
-            |random: &mut Random| random.normal() + if random.below(40) == 0 { 6.0 } else { 0.0 };
+            |random: &mut Random| random.normal() + if random.below(100) == 0 { 20.0 } else { 0.0 };
         let [plain, rotated] = [160, 192].map(|cols| loss_share(Isa::SCALAR, cols, weight));
-        assert!(rotated < 0.7 * plain, "{rotated} against {plain}");
+        assert!(rotated < 0.25 * plain, "{rotated} against {plain}");
     }
 
     #[test]
