@@ -2,17 +2,20 @@
 
 \b
     quality.py measure BASE LABEL=MODEL... --data-dir DIR --output results.json
+    quality.py tasks BASE [LABEL=MODEL...] --data-dir DIR --output results.json
     quality.py report results.json
 
 Each MODEL runs through the kernels with the exact head, and is compared with BASE in floats.
-`measure` adds to the JSON file, and `report` writes its table and its plot beside it.
+Without a MODEL, `tasks` scores BASE. Both add to the JSON file, and `report` writes its tables and
+its plot beside it.
 """
 
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import click
@@ -21,7 +24,8 @@ import gguf
 import citric_rs
 import tables
 from citric_rs.bench import measure as timing
-from citric_rs.evaluate import data, perplexity
+from citric_rs.evaluate import SEVEN_TASKS, data, harness, perplexity
+from citric_rs.evaluate import tasks as zero_shot
 from citric_rs.evaluate.scorers import open_scorer
 from citric_rs.sources.source import Source
 from compare_report import COLOURS, OURS
@@ -29,6 +33,7 @@ from peers import IK, LLAMA
 
 TEXTS = ("wikitext2", "c4")
 FLOATS = "floats"
+EXAMPLES = 200
 
 Results = Mapping[str, Any]
 
@@ -44,6 +49,13 @@ def sizes(source: Source) -> dict[str, float]:
     matrices = [it for it in tensors if it.name.startswith("blk.") and len(it.shape) == 2]
     bits = 8 * sum(it.n_bytes for it in matrices) / sum(it.n_elements for it in matrices)
     return {"bits": bits, "bytes": sum(it.n_bytes for it in tensors)}
+
+
+def add_figures(output: Path, base: str, label: str, **figures: Any) -> None:
+    results = json.loads(output.read_text()) if output.exists() else {}
+    results.setdefault(Path(base).name, {}).setdefault(label, {}).update(figures)
+    output.write_text(json.dumps(results, indent=1) + "\n")
+    click.echo(f"{label}: {figures}", err=True)
 
 
 @click.group(help=__doc__)
@@ -69,13 +81,7 @@ def measure(
     output: Path,
 ) -> None:
     named = dict(model.split("=", 1) for model in models)
-
-    def record(label: str, **figures: Any) -> None:
-        results = json.loads(output.read_text()) if output.exists() else {}
-        results.setdefault(Path(base).name, {}).setdefault(label, {}).update(figures)
-        output.write_text(json.dumps(results, indent=1) + "\n")
-        click.echo(f"{label}: {figures}", err=True)
-
+    record = partial(add_figures, output, base)
     for text in () if only == "speed" else TEXTS:
         with open_scorer(base) as scorer:
             cut = perplexity.cut(scorer, data.corpus(text, data_dir).text)[:windows]
@@ -94,10 +100,24 @@ def measure(
 
 
 @main.command()
+@click.argument("base")
+@click.argument("models", nargs=-1)
+@click.option("--data-dir", type=click.Path(exists=True, path_type=Path))
+@click.option("--output", type=click.Path(path_type=Path), required=True)
+def tasks(base: str, models: Sequence[str], data_dir: Path | None, output: Path) -> None:
+    loaded = zero_shot.load(list(SEVEN_TASKS), data_dir)
+    for label, model in [model.split("=", 1) for model in models] or [[FLOATS, base]]:
+        with open_scorer(model, weights="auto" if models else "f32") as scorer:
+            found = zero_shot.run(harness.CitricLM(scorer=scorer), loaded, EXAMPLES)
+        add_figures(output, base, label, tasks={name: found[name]["acc"] for name in SEVEN_TASKS})
+
+
+@main.command()
 @click.argument("file", type=click.Path(exists=True, path_type=Path))
 def report(file: Path) -> None:
     results = json.loads(file.read_text())
     file.with_suffix(".md").write_text(table(results) + "\n", encoding="utf-8")
+    file.with_name(f"{file.stem}-tasks.md").write_text(task_table(results) + "\n", encoding="utf-8")
     plot(results, file.with_suffix(".png"))
 
 
@@ -108,24 +128,36 @@ def packed(models: Results) -> list[tuple[str, Any]]:
 
 
 def table(results: Results) -> str:
-    rows, cpus = [], set()
+    rows = []
     for base, models in results.items():
         floats = [f"{models[FLOATS][text]['perplexity']:.2f}" for text in TEXTS]
         rows.append([base.removesuffix("-Instruct"), FLOATS, 16, "", "", "", "", *floats, ""])
         for label, found in packed(models):
-            cpus.add(found["cpu"])
             rows.append(
                 [
                     *("", label, found["bits"], round(found["bytes"] / 1e6)),
                     *(f"{found[text]['kl']:.3f}" for text in TEXTS),
                     f"{found[TEXTS[0]]['top_agreement']:.1%}",
                     *(found[text]["perplexity"] for text in TEXTS),
-                    f"{found['decode']:.1f}",
+                    f"{found['decode']:.1f}" if "decode" in found else "",
                 ]
             )
     columns = ["Model", "Weights", "Bits", "MB", "KL", "KL, C4", "Same top", "Perplexity"]
     body = tables.table([*columns, "Perplexity, C4", "Decode"], rows, text_columns=2)
+    cpus = {it["cpu"] for models in results.values() for it in models.values() if "cpu" in it}
     return f"{body}\n\nOn {' and '.join(sorted(cpus))}."
+
+
+def task_table(results: Results) -> str:
+    rows = []
+    for base, models in results.items():
+        for label, found in [(FLOATS, models[FLOATS]), *packed(models)]:
+            if shares := found.get("tasks"):
+                cells = (
+                    f"{100 * share:.1f}" for share in [*shares.values(), fmean(shares.values())]
+                )
+                rows.append([f"{base.removesuffix('-Instruct')}, {label}", *cells])
+    return tables.table(["Model", *SEVEN_TASKS, "Mean"], rows)
 
 
 def plot(results: Results, path: Path) -> None:
@@ -139,7 +171,9 @@ def plot(results: Results, path: Path) -> None:
         panels[0].yaxis.set_minor_formatter("{x:.2g}")
         for label, found in packed(models):
             colour = COLOURS[IK if label.startswith(LLAMA) else OURS]
-            for panel, x in zip(panels, (found["bytes"] / 1e6, found["decode"]), strict=True):
+            for panel, x in zip(panels, (found["bytes"] / 1e6, found.get("decode")), strict=True):
+                if x is None:
+                    continue
                 point = x, found[TEXTS[0]]["kl"]
                 panel.scatter(*point, color=colour)
                 panel.annotate(label, point, xytext=(5, -3), textcoords="offset points", fontsize=8)
