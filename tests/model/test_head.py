@@ -42,11 +42,18 @@ def test_the_sketch_picks_the_exact_heads_tokens(smollm):
 
 def test_stats_count_the_sketchs_work_at_any_top_k(smollm):
     for params in ({"top_k": 0}, {"top_k": 500, "min_p": 0.01, "presence_penalty": 1.0}):
-        params |= {"temperature": 1.0, "seed": 1, "max_tokens": 16, "ignore_eos": True}
-        reply, exact = (smollm.generate("Once", logprobs=it, **params) for it in (None, 0))
-        assert reply.token_ids == exact.token_ids
-        assert reply.stats.refined_rows > reply.stats.rescored_rows >= 16
-        assert reply.stats.fallback_positions == exact.stats.refined_rows == 0
+        params |= {"temperature": 1.0, "max_tokens": 16, "ignore_eos": True}
+        fallbacks = 0
+        for seed in range(8):
+            reply, exact = (
+                smollm.generate("Once", logprobs=it, seed=seed, **params) for it in (None, 0)
+            )
+            assert reply.token_ids == exact.token_ids
+            assert reply.stats.refined_rows > reply.stats.rescored_rows >= 16
+            assert exact.stats.refined_rows == 0
+            fallbacks += reply.stats.fallback_positions
+        # About one position in a thousand is so flat that the exact head is cheaper.
+        assert fallbacks < 0.01 * 8 * 16
 
 
 def test_a_fixed_shortlist_has_its_size_and_its_risk(unsketchable):
