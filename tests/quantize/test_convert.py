@@ -138,11 +138,12 @@ def test_many_tokens_are_seen_at_the_start_of_a_text(base, prose, tmp_path, monk
 
 
 def test_a_wider_model_gets_more_text_if_the_file_has_it(base, prose, tmp_path, monkeypatch):
-    def windows(name, **options):
-        convert(base, tmp_path / name, weights="q8", window_tokens=16, **options)
+    def windows(name, length=16, **options):
+        convert(base, tmp_path / name, weights="q8", window_tokens=length, **options)
         return json.loads((tmp_path / name / "citric.json").read_text())["windows"]
 
-    assert windows("usual") == 8 * 300 // 16
+    assert windows("usual", length=24) == 128
+    assert windows("wide") == 8 * 300 // 16
     (tmp_path / "short.txt").write_text(prose.read_text("utf-8")[:1500], "utf-8")
     assert 48 < windows("short", calibration=tmp_path / "short.txt") < 100
     monkeypatch.setattr(calibration, "_MOST_HIDDEN_VALUES", 192 * 16 * 60)

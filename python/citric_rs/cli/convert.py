@@ -31,7 +31,7 @@ _MUCH_WORSE = 1.5
     "--windows",
     type=click.IntRange(1),
     metavar="N",
-    help="To calibrate on. Default: 48, and more for a wide model.",
+    help="To calibrate on. Default: 128, and more for a wide model.",
 )
 @click.option("--window-tokens", type=click.IntRange(2), metavar="N", help="Default: 512.")
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="Default: physical cores.")

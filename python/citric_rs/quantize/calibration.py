@@ -20,7 +20,7 @@ _SPREAD = 32
 _CHUNK_CHARACTERS = 1 << 18
 
 
-FEWEST_WINDOWS = 48
+FEWEST_WINDOWS, _USUAL_WINDOWS = 48, 128
 _OPENERS_PER_WINDOW, _MOST_OPENERS = 32, 512
 _TOKENS_PER_COLUMN = 8
 # A token carries about 16 bytes from layer to layer for each of its hidden dimensions.
@@ -30,8 +30,9 @@ _MOST_HIDDEN_VALUES = 1 << 28
 def usual_windows(source: Source, length: int) -> int:
     """A matrix with more columns needs more text, or its fit learns the text by heart."""
     widest = max(matrix.shape[1] for matrix in source.weights.matrices())
-    most = _MOST_HIDDEN_VALUES // source.weights.config()["hidden_size"]
-    return max(min(_TOKENS_PER_COLUMN * widest, most) // length, FEWEST_WINDOWS)
+    wanted = max(_TOKENS_PER_COLUMN * widest // length, _USUAL_WINDOWS)
+    most = _MOST_HIDDEN_VALUES // source.weights.config()["hidden_size"] // length
+    return max(min(wanted, most), FEWEST_WINDOWS)
 
 
 def openers(source: Source, windows: int) -> list[int]:

@@ -62,8 +62,8 @@ def convert(
         bits: The most bits a weight: for "mixed" 2.5 to 4.5, by default 4.25, and for "ternary" up
             to 3.4, by default one trit.
         calibration: A text or JSON Lines file. By default the model samples its own text.
-        windows: How many windows of `window_tokens` to calibrate on. By default 48, and more for a
-            wide model.
+        windows: How many windows of `window_tokens` to calibrate on. By default 128, more for a
+            wide model, and as few as 48 if the file has no more.
     """
     _check(weights, bits, windows, window_tokens)
     output = Path(output).expanduser().resolve()
