@@ -97,6 +97,27 @@ fn every_worker_takes_its_turn() {
     });
 }
 
+/// It takes four workers, since fewer look at every share. That many have too many schedules with
+/// interruptions, so one begins where a late worker would: past its own share, at its neighbour's.
+#[test]
+fn a_worker_that_is_late_for_one_phase_steals_nobodys_turn() {
+    explore(0, || {
+        let (queue, cells) = (Arc::new(WorkQueue::new(&[1; 4])), <[Cell; 4]>::default());
+        // Worker 2, whose share is robbed, comes last.
+        for worker in [1, 3, 2] {
+            let queue = queue.clone();
+            thread::spawn(move || {
+                if worker == 1 {
+                    queue.drain(2, worker);
+                }
+                queue.follow(worker);
+            });
+        }
+        Team::new(&queue).on_each_worker(|worker| cells[worker].0.set(cells[worker].0.get() + 1));
+        assert!(cells.iter().all(|cell| cell.0.get() == 1));
+    });
+}
+
 #[test]
 fn followers_leave_when_no_phase_was_posted() {
     explore(4, || run(3, |_| ()));

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use crate::barrier::Barrier;
 use crate::recording::{Phase, Recorder};
+use crate::split::PerWorker;
 use crate::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
 use crate::sync::{Mutex, Padded};
 
@@ -93,7 +94,7 @@ impl WorkQueue {
     }
 
     /// Runs items of a share until it is empty, and reports them before looking elsewhere.
-    fn drain(&self, owner: usize, worker: usize) {
+    pub fn drain(&self, owner: usize, worker: usize) {
         let mut done = 0;
         while let Some(item) = self.shares[owner].0.claim(owner == worker) {
             // SAFETY: the job is posted before its shares are assigned, and the leader keeps it
@@ -154,13 +155,19 @@ impl<'a> Team<'a> {
     }
 
     /// Calls `job(worker)` on every worker, however long one takes to show up.
+    ///
+    /// A worker's first item is its turn, and holds it until all have one. That item may be stolen,
+    /// by a worker still on its round of the last phase. So each share has an item for every worker,
+    /// or its owner could find it empty and go back to sleep while the rest wait.
     pub fn on_each_worker(&self, job: impl Fn(usize) + Sync) {
         let (met, threads) = (Barrier::new(1), self.threads());
-        self.post(|worker| worker, &|_, worker| {
-            // Nobody can take a second item before all have their first.
-            met.arrive(0, 1);
-            met.wait(threads);
-            job(worker);
+        let had_turn = PerWorker::new(threads, || false);
+        self.post(|worker| worker * threads, &|_, worker| {
+            if !std::mem::replace(&mut *had_turn.get(worker), true) {
+                met.arrive(0, 1);
+                met.wait(threads);
+                job(worker);
+            }
         });
     }
 
