@@ -115,7 +115,7 @@ impl Isa {
                 round_token(s, x, int8_factor(max_magnitude(s, x), floor), words);
             }
             Rounding::BoundedToken => {
-                round_token(s, x, int8_factor(max_magnitude(s, x), bounding_floor(x)), words);
+                round_token(s, x, int8_factor(max_magnitude(s, x), bounding_floor(s, x)), words);
             }
             Rounding::Float { token_floor } => {
                 words.copy_from_slice(x);
@@ -145,23 +145,37 @@ fn round_token<S: Simd>(s: S, x: &[f32], factor: f32, words: &mut [f32]) {
 
 /// The least magnitude that 127 may stand for in [`Rounding::BoundedToken`].
 #[inline(always)]
-fn bounding_floor(x: &[f32]) -> f32 {
+fn bounding_floor<S: Simd>(s: S, x: &[f32]) -> f32 {
     /// Rounding can add a half to each of the eight.
     const MOST: f32 = 511.0 - 4.0;
     let (halves, rest) = x.as_chunks::<{ BLOCK / 2 }>();
-    let (mut last, mut largest) = ([0.0; BLOCK / 2], [0.0; 4]);
+    let mut last = [0.0; BLOCK / 2];
     last[..rest.len()].copy_from_slice(rest);
-    for half in halves.iter().chain([&last]) {
-        let sum = |at: usize| {
-            (half[at].abs() + half[at + 8].abs()) + (half[at + 4].abs() + half[at + 12].abs())
-        };
-        let sums = [sum(0), sum(1), sum(2), sum(3)];
-        for (at, largest) in largest.iter_mut().enumerate() {
-            let pair = sums[at] + sums[at ^ 1];
-            *largest = if pair > *largest { pair } else { *largest };
-        }
+    let mut largest = narrow_magnitudes(s, &last);
+    for half in halves {
+        largest = s.max(narrow_magnitudes(s, half), largest);
     }
-    (largest.into_iter().fold(0.0, f32::max) * (127.0 / MOST)).max(TINY)
+    (s.max_lanes(largest) * (127.0 / MOST)).max(TINY)
+}
+
+/// In each lane, the magnitudes of eight values that share a narrow sum: a pair from each quad. Every
+/// backend adds them in the same order.
+#[inline(always)]
+fn narrow_magnitudes<S: Simd>(s: S, half: &[f32; BLOCK / 2]) -> S::F {
+    let mut sums = [s.splat(0.0); 4];
+    for (sum, x) in sums.iter_mut().zip(half.chunks_exact(S::LANES)) {
+        *sum = s.abs(s.read(x));
+    }
+    unroll!(distance in [8, 4, 1] {
+        let apart = distance / S::LANES;
+        if apart == 0 {
+            sums[0] = s.add(sums[0], s.swap_lanes(sums[0], distance));
+        }
+        for index in 0..apart {
+            sums[index] = s.add(sums[index], sums[index + apart]);
+        }
+    });
+    sums[0]
 }
 
 #[inline(always)]
@@ -207,19 +221,17 @@ fn round_blocks<S: Simd>(s: S, x: &[f32], factor: Option<f32>, blocks: &mut [Blo
 /// one, they take three times as long on Zen 3.
 #[inline(always)]
 fn round_values<S: Simd>(s: S, x: &[[f32; BLOCK]], factor: Option<f32>, blocks: &mut [Block]) {
-    for (x, block) in x.iter().zip(&mut *blocks) {
-        block.scale = match factor {
-            Some(factor) => factor,
-            None => int8_factor(max_magnitude(s, x), TINY),
-        };
+    for (x, block) in x.iter().zip(&mut *blocks).filter(|_| factor.is_none()) {
+        block.scale = int8_factor(max_magnitude(s, x), TINY);
     }
     for (x, block) in x.iter().zip(blocks) {
+        let factor = factor.unwrap_or(block.scale);
         for vector in 0..BLOCK / S::LANES {
-            let scaled = s.mul(s.read(&x[vector * S::LANES..]), s.splat(block.scale));
+            let scaled = s.mul(s.read(&x[vector * S::LANES..]), s.splat(factor));
             // SAFETY: a block is a whole number of vectors.
             unsafe { s.store_i8(block.values.as_mut_ptr().add(vector * S::LANES), scaled) };
         }
-        block.scale = block.scale.recip();
+        block.scale = factor.recip();
     }
 }
 

@@ -5,15 +5,15 @@ use citric_formats::{HADAMARD_COLS, InputMap};
 use crate::Isa;
 use crate::simd::{MAX_LANES, Simd};
 
-/// Sylvester's matrix. Its top left corners are the smaller ones.
-const SYLVESTER: [[f32; MAX_LANES]; MAX_LANES] = {
-    let (mut rows, mut index) = ([[1.0; MAX_LANES]; MAX_LANES], 0);
-    while index < MAX_LANES * MAX_LANES {
-        let (row, col) = (index / MAX_LANES, index % MAX_LANES);
-        rows[row][col] -= 2.0 * ((row & col).count_ones() % 2) as f32;
+/// For each stage within a vector, the sign with which a lane enters its own result.
+const SIGNS: [[f32; MAX_LANES]; 4] = {
+    let (mut signs, mut index) = ([[1.0; MAX_LANES]; 4], 0);
+    while index < 4 * MAX_LANES {
+        let (stage, lane) = (index / MAX_LANES, index % MAX_LANES);
+        signs[stage][lane] -= 2.0 * (lane >> stage & 1) as f32;
         index += 1;
     }
-    rows
+    signs
 };
 
 impl Isa {
@@ -32,8 +32,7 @@ impl Isa {
     }
 }
 
-/// Within a vector it multiplies by the matrix, which needs no shuffles. Butterflies do the rest:
-/// in registers among each `HELD` values, and then through memory.
+/// Butterflies within each vector, then in registers among each `HELD` values, and then through memory.
 #[inline(always)]
 fn rotate<S: Simd, const HELD: usize>(
     s: S,
@@ -42,17 +41,15 @@ fn rotate<S: Simd, const HELD: usize>(
     block: usize,
     out: &mut [f32],
 ) {
-    let inputs = x.chunks_exact(S::LANES).zip(scales.chunks_exact(S::LANES));
-    for ((x, scales), out) in inputs.zip(out.chunks_exact_mut(S::LANES)) {
-        s.write(out, s.mul(s.read(x), s.read(scales)));
-    }
-    for out in out.as_chunks_mut::<HELD>().0 {
+    let inputs = x.as_chunks::<HELD>().0.iter().zip(scales.as_chunks::<HELD>().0);
+    for ((x, scales), out) in inputs.zip(out.as_chunks_mut::<HELD>().0) {
         let mut held = [s.splat(0.0); HELD];
         let held = &mut held[..HELD / S::LANES];
-        for (lane, row) in SYLVESTER[..S::LANES].iter().enumerate() {
-            for (index, sum) in held.iter_mut().enumerate() {
-                *sum = s.mul_add(s.splat(out[index * S::LANES + lane]), s.read(row), *sum);
-            }
+        for (index, vector) in held.iter_mut().enumerate() {
+            *vector = s.mul(s.read(&x[index * S::LANES..]), s.read(&scales[index * S::LANES..]));
+            unroll!(stage in [0, 1, 2, 3] if < S::LANES.ilog2() as usize, {
+                *vector = s.mul_add(*vector, s.read(&SIGNS[stage]), s.swap_lanes(*vector, 1 << stage));
+            });
         }
         for _ in 0..held.len().ilog2() {
             let mut before = [held[0]; HELD];

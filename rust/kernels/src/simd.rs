@@ -115,6 +115,8 @@ pub trait Simd: Copy {
     fn pow2(self, n: Self::F) -> Self::F;
     fn sum_lanes(self, x: Self::F) -> f32;
     fn max_lanes(self, x: Self::F) -> f32;
+    /// Gives lane `i` the value of lane `i ^ distance`, for a constant power of two below `LANES`.
+    fn swap_lanes(self, x: Self::F, distance: usize) -> Self::F;
 
     fn splat_word(self, x: u32) -> Self::W;
     fn first_word(self, x: Self::W) -> u32;

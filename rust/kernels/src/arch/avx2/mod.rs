@@ -95,6 +95,13 @@ impl<D: Dot> Simd for Avx2<D> {
             let x = _mm_max_ps(x, _mm_movehl_ps(x, x));
             _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)))
         }
+        fn swap_lanes(x: __m256, distance: usize) -> __m256 {
+            match distance {
+                1 => _mm256_permute_ps::<0b10_11_00_01>(x),
+                2 => _mm256_permute_ps::<0b01_00_11_10>(x),
+                _ => _mm256_permute2f128_ps::<1>(x, x),
+            }
+        }
 
         fn splat_word(x: u32) -> __m256i { _mm256_set1_epi32(x as i32) }
         fn first_word(x: __m256i) -> u32 { _mm256_cvtsi256_si32(x) as u32 }

@@ -90,6 +90,14 @@ impl Simd for Avx512 {
         }
         fn sum_lanes(x: __m512) -> f32 { _mm512_reduce_add_ps(x) }
         fn max_lanes(x: __m512) -> f32 { _mm512_reduce_max_ps(x) }
+        fn swap_lanes(x: __m512, distance: usize) -> __m512 {
+            match distance {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(x),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(x),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(x, x),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(x, x),
+            }
+        }
 
         fn splat_word(x: u32) -> __m512i { _mm512_set1_epi32(x as i32) }
         fn first_word(x: __m512i) -> u32 { _mm512_cvtsi512_si32(x) as u32 }

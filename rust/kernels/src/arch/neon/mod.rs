@@ -84,6 +84,9 @@ impl Simd for Neon {
         }
         fn sum_lanes(x: float32x4_t) -> f32 { vaddvq_f32(x) }
         fn max_lanes(x: float32x4_t) -> f32 { vmaxvq_f32(x) }
+        fn swap_lanes(x: float32x4_t, distance: usize) -> float32x4_t {
+            if distance == 1 { vrev64q_f32(x) } else { vextq_f32::<2>(x, x) }
+        }
 
         fn splat_word(x: u32) -> uint32x4_t { vdupq_n_u32(x) }
         fn first_word(x: uint32x4_t) -> u32 { vgetq_lane_u32::<0>(x) }

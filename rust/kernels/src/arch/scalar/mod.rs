@@ -159,6 +159,11 @@ impl Simd for Scalar {
     fn max_lanes(self, x: F) -> f32 {
         x.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
+
+    #[inline]
+    fn swap_lanes(self, x: F, distance: usize) -> F {
+        from_fn(|lane| x[lane ^ distance])
+    }
 }
 
 #[inline]
