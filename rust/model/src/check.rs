@@ -60,7 +60,7 @@ fn check(
     let form = InputForm::new(Some(format), tensor.input_map(), rounding);
     let mut rows = Rows::default();
     rows.reshape(1, x.len()).values().copy_from_slice(&x);
-    let inputs = rounded.fill(team, rows.all(), &form, |_| ());
+    let inputs = rounded.fill(team, rows.all(), &form, None);
     let (exact, rounded): (Vec<f64>, _) =
         (x.into_iter().map(f64::from).collect(), inputs.values(0));
 

@@ -154,10 +154,9 @@ impl ExactHead {
 
     /// Makes the `outputs` rows of `hidden` the current inputs.
     pub(super) fn round(&mut self, team: &Team, hidden: &Rows, outputs: &[usize]) {
-        self.rounded.fill(team, hidden.gather(outputs), &self.input_form, |row| {
-            // Scaling the input scales the sketch's bounds along with the logits.
-            self.isa.scale(row, self.logit_scale);
-        });
+        // Scaling the input scales the sketch's bounds along with the logits.
+        let scale = |row: &mut [f32]| self.isa.scale(row, self.logit_scale);
+        self.rounded.fill(team, hidden.gather(outputs), &self.input_form, Some(&scale));
     }
 
     /// A current input, as the kernels see it.

@@ -27,7 +27,8 @@ impl<'a> Input<'a> {
 
     /// Norms the rows, and brings them into `form`.
     pub fn round(self, Ops { team, math, .. }: Ops, form: &InputForm, out: &mut Rounded) {
-        out.fill(team, self.rows, form, |row| math.norm(row, self.norm));
+        let norm = |row: &mut [f32]| math.norm(row, self.norm);
+        out.fill(team, self.rows, form, self.norm.and(Some(&norm)));
     }
 }
 

@@ -51,6 +51,9 @@ impl InputForm {
     }
 }
 
+/// Changes a copy of a row before it is rounded.
+type Prepare<'a> = &'a (dyn Fn(&mut [f32]) + Sync);
+
 /// Rows that are ready to be multiplied by a matrix.
 pub struct Rounded {
     isa: Isa,
@@ -71,13 +74,13 @@ impl Rounded {
         }
     }
 
-    /// Brings the rows of `x` into `form`. `prepare` first changes a copy of each.
+    /// Brings the rows of `x` into `form`.
     pub fn fill(
         &mut self,
         team: &Team,
         x: Selection,
         form: &InputForm,
-        prepare: impl Fn(&mut [f32]) + Sync,
+        prepare: Option<Prepare>,
     ) -> Inputs<'_> {
         let (len, cols, map) = (x.len(), x.width(), form.map.as_deref());
         self.cols = map.map_or(cols, InputMap::coded_cols);
@@ -87,9 +90,13 @@ impl Rounded {
             team,
             |index, words, worker| {
                 let mut spare = self.spare.get(worker);
-                let (row, mapped) = spare.resize(cols + mapped_cols).split_at_mut(cols);
-                row.copy_from_slice(&x[index]);
-                prepare(row);
+                let (copy, mapped) = spare.resize(cols + mapped_cols).split_at_mut(cols);
+                let mut row = &x[index];
+                if let Some(prepare) = prepare {
+                    copy.copy_from_slice(row);
+                    prepare(copy);
+                    row = copy;
+                }
                 map.inspect(|map| self.isa.map_inputs(map, row, mapped));
                 self.isa.round(self.rounding, if map.is_some() { mapped } else { row }, words);
             },
