@@ -468,7 +468,8 @@ class Update:
     def logprobs(self) -> list[tuple[float, list[tuple[int, float]]]] | None:
         """For each new token, its log-probability and the best `(id, log-probability)` pairs.
 
-        They are the model's own, before penalties, biases and temperature.
+        They are the model's own, before penalties, biases and temperature. The stop token has the
+        last entry.
         """
 
     @property

@@ -98,6 +98,25 @@ def test_an_added_bos_has_an_entry_but_no_text(serve, saying):
     )
 
 
+@pytest.mark.parametrize(("prompt", "reply"), [("a", ["x"]), ("ax", [])])
+def test_an_echo_ends_with_an_entry_for_the_stop_token(prompt, reply, serve, saying):
+    """lm-eval drops the last entry, whatever the model said."""
+    llm = saying(["x", "</s>"])
+    ask = {"model": "any", "prompt": prompt, "logprobs": 1, "max_tokens": 2, "temperature": 0}
+    create = serve(llm).client.completions.create
+    choice = create(**ask, echo=True).choices[0]
+    found = choice.logprobs
+    assert (choice.text, choice.finish_reason) == ("ax", "stop")
+    assert (found.tokens, found.text_offset) == (["", "a", "x", ""], [0, 0, 1, 2])
+    ids = llm.prompt_ids(prompt)
+    ids += llm.generate(ids, max_tokens=2, temperature=0, ignore_eos=True).token_ids
+    assert found.token_logprobs[1:] == pytest.approx(llm.score(ids[: len(found.tokens)]))
+
+    pieces = [it.choices[0].logprobs for it in create(**ask, echo=True, stream=True)]
+    assert [each for it in pieces for each in it.token_logprobs] == found.token_logprobs
+    assert create(**ask).choices[0].logprobs.tokens == reply
+
+
 def test_chat_logprobs_have_bytes_and_alternatives(serve, smollm):
     choice = (
         serve(smollm)

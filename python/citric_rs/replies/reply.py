@@ -34,6 +34,8 @@ class Reply:
     ) -> None:
         self.prompt_ids = prompt_ids
         self.constraint = constraint
+        self.stop_logprob: Logprob | None = None
+        """Of the stop token that has ended the reply, which is in no chunk."""
         self._request = request
         self._detokenizer = detokenizer
         self._parser = parser
@@ -116,6 +118,8 @@ class Reply:
                 self._request.cancel()
                 return [*chunks, self._last_chunk("stop")]
 
+        if logprobs and update.stop_token is not None:
+            self.stop_logprob = Logprob(update.stop_token, *logprobs[-1])
         reason = update.finish_reason
         if reason == "cancelled":
             raise CitricError("the request was cancelled")

@@ -105,6 +105,7 @@ def _function(call: ToolCall) -> Json:
 class TextChoice(Choice):
     def __init__(self, llm: LLM, reply: Reply, prompt: Any, echo: Echo | None) -> None:
         super().__init__(llm, echo)
+        self._reply = reply
         self._speller = Detokenizer(llm.tokenizer, after=reply.prompt_ids)
         # Offsets count from the start of the prompt's text, echoed or not.
         self._offset = len(echo.text if echo else prompt if isinstance(prompt, str) else "")
@@ -136,4 +137,8 @@ class TextChoice(Choice):
             return None
         texts, offset = list(map(self._speller.push, chunk.token_ids)), self._offset
         self._offset += sum(map(len, texts))
-        return text_columns(self._llm, texts, chunk.logprobs, offset)
+        logprobs = chunk.logprobs
+        # Clients that score an echo drop its last entry, as that of the one token they asked for.
+        if self.echo is not None and chunk.finish_reason and (stop := self._reply.stop_logprob):
+            texts, logprobs = [*texts, ""], [*logprobs, stop]
+        return text_columns(self._llm, texts, logprobs, offset)

@@ -29,7 +29,7 @@ pub enum Finish {
 pub struct Update {
     /// Never the stop token.
     pub tokens: Vec<u32>,
-    /// One for each token, if the request asked for them.
+    /// One for each token and then the stop token, if the request asked for them.
     pub logprobs: Vec<Logprobs>,
     pub first_logits: Vec<Candidate>,
     pub finish: Option<Finish>,

@@ -181,11 +181,11 @@ impl Generation {
         }
         self.stats.sketch += choice.work;
         update.first_logits.extend(choice.reported);
+        update.logprobs.extend(choice.logprobs);
         if self.params.stop_tokens.contains(&choice.token) {
             update.finish = Some(Finish::Stop(choice.token));
             return Ok(());
         }
-        update.logprobs.extend(choice.logprobs);
         self.append(tokens, choice.token, update)
     }
 
