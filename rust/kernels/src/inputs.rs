@@ -221,8 +221,10 @@ fn round_blocks<S: Simd>(s: S, x: &[f32], factor: Option<f32>, blocks: &mut [Blo
 /// one, they take three times as long on Zen 3.
 #[inline(always)]
 fn round_values<S: Simd>(s: S, x: &[[f32; BLOCK]], factor: Option<f32>, blocks: &mut [Block]) {
-    for (x, block) in x.iter().zip(&mut *blocks).filter(|_| factor.is_none()) {
-        block.scale = int8_factor(max_magnitude(s, x), TINY);
+    if factor.is_none() {
+        for (x, block) in x.iter().zip(&mut *blocks) {
+            block.scale = int8_factor(max_magnitude(s, x), TINY);
+        }
     }
     for (x, block) in x.iter().zip(blocks) {
         let factor = factor.unwrap_or(block.scale);
